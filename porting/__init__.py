@@ -1,0 +1,1 @@
+"""Everything that knows torch or the names in the author's code."""

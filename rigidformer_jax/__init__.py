@@ -1,0 +1,1 @@
+"""RigidFormer in JAX."""

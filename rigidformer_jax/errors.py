@@ -1,0 +1,27 @@
+"""The one exception that stands for a mistake which the user can put right."""
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from types import ModuleType
+
+
+class InputError(ValueError):
+    """Bad input or a missing requirement. The command line prints the message without a traceback."""
+
+
+@contextlib.contextmanager
+def naming(source: object) -> Iterator[None]:
+    """Puts `source`, such as a file or a scene, in front of any `InputError` raised inside."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+
+
+def require(module: str, *, extra: str) -> ModuleType:
+    """Imports an optional dependency, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(f'this needs {error.name}. In the project\'s folder, run: pip install ".[{extra}]"') from None

@@ -1,0 +1,45 @@
+"""Where files are cached, and how outputs appear either whole or not at all."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from rigidformer_jax.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+
+def cache_dir() -> Path:
+    """The user's cache: `RIGIDFORMER_CACHE`, or else `rigidformer-jax` in the XDG cache folder."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rigidformer-jax"
+    return Path(os.environ.get("RIGIDFORMER_CACHE") or default).absolute()
+
+
+def sha256(path: PathLike) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def refuse_existing(path: PathLike) -> None:
+    """Fails if writing `path` would overwrite something. An empty folder counts as nothing."""
+    path = Path(path)
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} already exists and is never overwritten. Remove it, or choose another name.")
+
+
+@contextlib.contextmanager
+def atomic(path: PathLike, *, replace: bool = False) -> Iterator[Path]:
+    """Yields a scratch path for a file or folder, and moves it to `path` if the block succeeds."""
+    path = Path(path).absolute()
+    if not replace:
+        refuse_existing(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}.partial-", dir=path.parent) as folder:
+        scratch = Path(folder) / path.name
+        yield scratch
+        if not replace:
+            refuse_existing(path)
+        scratch.replace(path)
