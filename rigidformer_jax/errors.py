@@ -12,11 +12,11 @@ class InputError(ValueError):
 
 @contextlib.contextmanager
 def naming(source: object) -> Iterator[None]:
-    """Puts `source`, such as a file or a scene, in front of any `InputError` raised inside."""
+    """Puts `source`, such as a file or a scene, if there is one, in front of any `InputError` raised inside."""
     try:
         yield
     except InputError as error:
-        raise InputError(f"{source}: {error}") from None
+        raise InputError(f"{source}: {error}" if source else str(error)) from None
 
 
 def require(module: str, *, extra: str) -> ModuleType:

@@ -1,0 +1,64 @@
+"""The rigid motion that best maps one set of points onto another."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from rigidformer_jax.geometry.pose import QUATERNION_FORM, Pose, rotation_from_wxyz, times
+
+# The power 2^18 separates eigenvalues that differ by 1e-4, as those of a rod 100 times as long as it is thick do.
+_SQUARINGS = 18
+# Four squarings take a leading eigenvalue of at least 1/4 to no less than 4^-16, far from underflow.
+_SQUARINGS_PER_RESCALE = 4
+
+
+@jax.jit
+def kabsch(source: Float[Array, "... points 3"], target: Float[Array, "... points 3"]) -> Pose:
+    """The least-squares pose from `source` to `target`. Points that all coincide get no rotation."""
+    source_mean, target_mean = source.mean(axis=-2, keepdims=True), target.mean(axis=-2, keepdims=True)
+    rotation = nearest_rotation(times((target - target_mean).mT, source - source_mean))
+    return Pose(rotation, (target_mean - times(source_mean, rotation.mT))[..., 0, :])
+
+
+def _norm(matrix: Float[Array, "... n n"]) -> Float[Array, "... 1 1"]:
+    return jnp.sqrt(jnp.sum(matrix**2, axis=(-2, -1), keepdims=True) + 1e-36)
+
+
+def _trace(matrix: Float[Array, "... n n"]) -> Float[Array, "... 1 1"]:
+    return sum(matrix[..., i, i, None, None] for i in range(matrix.shape[-1]))  # type: ignore[return-value]
+
+
+@jax.custom_jvp
+def nearest_rotation(matrix: Float[Array, "... 3 3"]) -> Float[Array, "... 3 3"]:
+    """The rotation R that maximises `trace(R^T matrix)`.
+
+    Its quaternion is the leading eigenvector of Horn's 4 x 4 matrix, found here by repeated squaring: a few
+    elementwise operations, where an SVD is a solver call.
+    """
+    horn = jnp.sum((matrix / _norm(matrix))[..., None, None, :, :] * QUATERNION_FORM, axis=(-2, -1))
+    # The eigenvalues lie within +-sqrt(3) and add up to zero, so this has positive ones that add up to one.
+    power = (horn + 1.75 * jnp.eye(4, dtype=horn.dtype)) / 7
+    for done in range(1, _SQUARINGS + 1):
+        power = times(power, power)
+        if done % _SQUARINGS_PER_RESCALE == 0:
+            power = power / _trace(power)
+    # Every row is now a multiple of the eigenvector. The longest has the least rounding error.
+    longest = jnp.argmax(jnp.diagonal(power, axis1=-2, axis2=-1), axis=-1)
+    return rotation_from_wxyz(jnp.sum(jnp.where(jnp.arange(4)[:, None] == longest[..., None, None], power, 0), axis=-2))
+
+
+@nearest_rotation.defjvp
+def _nearest_rotation_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # R^T M stays symmetric, which fixes the turn w of dR = R [w]x. The system's eigenvalues are sums of singular
+    # values. An SVD's own derivative divides by their differences, and so fails on symmetric bodies.
+    (matrix,), (tangent,) = primals, tangents
+    rotation, norm = nearest_rotation(matrix), _norm(matrix)
+    stretch = times(rotation.mT, matrix / norm)
+    system = _trace(stretch) * jnp.eye(3, dtype=matrix.dtype) - (stretch + stretch.mT) / 2
+    cofactors = jnp.cross(jnp.roll(system, -1, axis=-2), jnp.roll(system, -2, axis=-2))
+    determinant = jnp.sum(system * cofactors, axis=(-2, -1), keepdims=True) / 3
+    # Damping sends the derivative to zero where the rotation is undetermined, as it is for padding.
+    inverse = cofactors * determinant / ((determinant**2 + 1e-12) * norm)
+    twist = jnp.cross(tangent, rotation).sum(axis=-2, keepdims=True)
+    turn = times(twist, inverse)
+    return rotation, jnp.cross(rotation, turn)

@@ -1,0 +1,99 @@
+"""One rigid body: its points in each frame, and what is derived from them."""
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from rigidformer_jax.errors import InputError
+from rigidformer_jax.geometry.farthest import farthest_point_order
+from rigidformer_jax.scene.checks import ANCHORS, check_finite, check_properties, check_shape, is_collinear
+
+# In metres. Below the first, a misfit is float32 rounding. Up to the second it is sensor noise.
+_ROUNDING = 1e-5
+_NOISE = 0.03
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Body:
+    """A checked body. Points are in world coordinates and in the caller's order."""
+
+    points: Float[np.ndarray, "frames points 3"]
+    rigid_points: Float[np.ndarray, "frames points 3"]  # `points` with any noise taken out
+    reference: Float[np.ndarray, "points 3"]  # the points when the scene began
+    order: Int[np.ndarray, " points"]  # farthest points first; the first four are the anchors
+    positions: Float[np.ndarray, "frames 3"]
+    rotations: Float[np.ndarray, "frames 3 3"]
+    properties: Float[np.ndarray, "3"]  # mass, friction, restitution
+
+
+def make_body(
+    points: Float[np.ndarray, "frames points 3"],
+    properties: Float[np.ndarray, "3"],
+    *,
+    reference: Float[np.ndarray, "points 3"] | None = None,
+    order: Int[np.ndarray, " points"] | None = None,
+    poses: tuple[Float[np.ndarray, "frames 3"], Float[np.ndarray, "frames 3 3"]] | None = None,
+) -> Body:
+    """Checks a body and derives what is absent. Without `poses`, its own frame is its centroid in the first frame."""
+    check_properties(*properties)
+    check_finite(points, "its path", "frame", "point")
+    check_shape(points[0])
+    points = np.array(points, dtype=np.float64 if points.dtype == np.float64 else np.float32)
+    centres, rotations, misfit = _fit(points[0], points)
+    tolerance = min(_NOISE, 0.5 * float(np.linalg.norm(points[0] - centres[0], axis=-1).max()))
+    if misfit.max() > tolerance:
+        frame = int(np.argmax(misfit > tolerance))
+        raise _not_rigid(f"frames 0 and {frame}", misfit[frame])
+    rigid_points = points
+    if misfit.max() > _ROUNDING:
+        # A velocity is the difference of two frames, so noise on the four anchors would become motion.
+        shape = ((points - centres[:, None]) @ rotations).mean(axis=0)
+        rigid_points = shape @ rotations.mT + centres[:, None]
+
+    if reference is None:
+        reference = rigid_points[0]
+    else:
+        check_finite(reference, "its reference", "point")
+        reference_misfit = _fit(points[0], reference[None])[2][0]
+        if reference_misfit > tolerance:
+            raise _not_rigid("its reference and frame 0", reference_misfit)
+
+    if order is None:
+        order = point_order(reference)
+    if is_collinear(reference[order[:ANCHORS]]):
+        raise InputError("its four anchors are collinear, which leaves its rotation undetermined.")
+    return Body(points, rigid_points, reference, order, *(poses or (centres, rotations)), properties)
+
+
+def point_order(points: Float[np.ndarray, "points 3"], count: int | None = None) -> Int[np.ndarray, " count"]:
+    """The farthest-point order, made independent of where the body is, with anchors that span a plane."""
+    centred = points - points.mean(axis=0, dtype=np.float64)
+    # Rounding to a grid lets the ties of a symmetric body fall the same way wherever it stands.
+    grid = np.round(centred / np.abs(centred).max() * 2**22) / 2**22
+    order = farthest_point_order(grid, count)
+    if is_collinear(grid[order[:ANCHORS]]):
+        offsets = grid[order] - grid[order[0]]
+        aside = int(np.argmax(np.linalg.norm(np.cross(offsets, offsets[1]), axis=-1)))
+        order[[ANCHORS - 1, aside]] = order[[aside, ANCHORS - 1]]
+    return order
+
+
+def _fit(
+    source: Float[np.ndarray, "points 3"], frames: Float[np.ndarray, "frames points 3"]
+) -> tuple[Float[np.ndarray, "frames 3"], Float[np.ndarray, "frames 3 3"], Float[np.ndarray, " frames"]]:
+    """Each frame's centroid, its best rotation from `source`, and how far its worst point is from that fit."""
+    source = source - source.mean(axis=0, dtype=np.float64)
+    centres = frames.mean(axis=1, dtype=np.float64)
+    centred = frames - centres[:, None]
+    left, _, right = np.linalg.svd(centred.mT @ source)
+    left[..., 2] *= np.sign(np.linalg.det(left @ right))[:, None]
+    rotations = left @ right
+    return centres, rotations, np.linalg.norm(centred - source @ rotations.mT, axis=-1).max(axis=1)
+
+
+def _not_rigid(between: str, misfit: float) -> InputError:
+    return InputError(
+        f"it is not rigid between {between} (a point is {misfit:.2g} m from the best rigid fit).\n"
+        "Point i must be the same material point in every frame."
+    )

@@ -1,0 +1,65 @@
+"""Checks on one body's numbers. Messages leave the body's name to the caller."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from rigidformer_jax.errors import InputError
+from rigidformer_jax.scene.limits import MAX_BODY_POINTS, check_limit
+
+ANCHORS = 4
+# A body thinner than this share of its length leaves the turn about its axis to rounding.
+_THINNEST = 1e-3
+
+
+def as_array(value: Any, name: str) -> np.ndarray:
+    """`value` as NumPy numbers, whether it is a list or a NumPy, JAX or torch array."""
+    try:
+        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} is not an array of numbers ({error}).") from None
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold real numbers, not {array.dtype}.")
+    return array
+
+
+def shaped(value: Any, shape: tuple[int | None, ...], name: str) -> np.ndarray:
+    """`value` as an array of this shape, in which None stands for any length."""
+    array = as_array(value, name)
+    if array.ndim != len(shape) or any(want not in (None, have) for want, have in zip(shape, array.shape, strict=True)):
+        wanted = ", ".join("*" if length is None else str(length) for length in shape)
+        raise InputError(f"{name} has shape {list(array.shape)}, but [{wanted}] is needed.")
+    return array
+
+
+def check_finite(array: np.ndarray, name: str, *axes: str) -> None:
+    """Names the first NaN or infinity by its place along the leading `axes`."""
+    if not np.isfinite(array).all():
+        first = np.argwhere(~np.isfinite(array))[0]
+        where = ", ".join(f"{axis} {index}" for axis, index in zip(axes, first, strict=False))
+        raise InputError(f"{name} holds {array[tuple(first)]}{f' at {where}' if where else ''}.")
+
+
+def is_collinear(points: Float[np.ndarray, "points 3"]) -> bool:
+    centred = points - points.mean(axis=0, dtype=np.float64)
+    _, second, first = np.linalg.eigvalsh(centred.T @ centred)
+    return bool(second <= _THINNEST**2 * first)
+
+
+def check_shape(points: Float[np.ndarray, "points 3"]) -> None:
+    """Fails unless the points are enough to fix a rotation."""
+    if len(points) < ANCHORS:
+        raise InputError(f"it has {len(points)} points, but at least {ANCHORS} are needed.")
+    check_limit(len(points), MAX_BODY_POINTS, "points in one body")
+    check_finite(points, "its shape", "point")
+    if is_collinear(points):
+        raise InputError("its points are collinear, which leaves its rotation undetermined.")
+
+
+def check_properties(mass: float, friction: float, restitution: float) -> None:
+    if not 0 < mass < np.inf:
+        raise InputError(f"its mass is {mass:g}, but it must be positive and finite.")
+    for name, value in (("friction", friction), ("restitution", restitution)):
+        if not 0 <= value < np.inf:
+            raise InputError(f"its {name} is {value:g}, but it must be finite and not negative.")

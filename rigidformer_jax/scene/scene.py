@@ -1,0 +1,197 @@
+"""A scene of rigid bodies, built from points or from meshes."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+from scipy.spatial.transform import Rotation
+
+from rigidformer_jax.errors import InputError, naming
+from rigidformer_jax.files import PathLike
+from rigidformer_jax.geometry.mesh import read_mesh
+from rigidformer_jax.scene.body import Body, make_body, point_order
+from rigidformer_jax.scene.checks import ANCHORS, as_array, check_finite, shaped
+from rigidformer_jax.scene.limits import MAX_BODIES, MAX_BODY_POINTS, MAX_FRAMES, MAX_SCENE_POINTS, check_limit
+
+FRAME_RATE = 240.0
+GRAVITY = 10.0
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scene:
+    """Bodies seen for two frames or more, `stride / frame_rate` seconds apart. Metres, z up, and the floor at z = 0."""
+
+    bodies: tuple[Body, ...]
+    stride: int = 1
+    frame_rate: float = FRAME_RATE
+
+    @property
+    def num_frames(self) -> int:
+        return len(self.bodies[0].points)
+
+    @classmethod
+    def from_points(
+        cls,
+        points: Sequence[Any],
+        *,
+        mass: Any,
+        friction: Any,
+        restitution: Any,
+        stride: int = 1,
+        frame_rate: float = FRAME_RATE,
+        reference: Sequence[Any] | None = None,
+    ) -> "Scene":
+        """A scene from one array [frames, points, 3] for each body. Point counts may differ.
+
+        Properties are one number, or one for each body. `reference` holds each body's points [points, 3] at the time
+        the scene began; it is the first frame by default.
+        """
+        check_timing(stride, frame_rate)
+        check_limit(len(points), MAX_BODIES, "bodies")
+        paths = [shaped(path, (None, None, 3), f"body {index}'s array") for index, path in enumerate(points)]
+        check_size([path.shape[1] for path in paths], len(paths[0]) if paths else 0)
+        properties = _properties(len(paths), mass, friction, restitution)
+        if reference is not None and len(reference) != len(paths):
+            raise InputError(f"reference has {len(reference)} bodies, but the scene has {len(paths)}.")
+        bodies = []
+        for index, path in enumerate(paths):
+            with naming(f"body {index}"):
+                if len(path) != len(paths[0]):
+                    raise InputError(f"it has {len(path)} frames, but body 0 has {len(paths[0])}.")
+                start = None if reference is None else shaped(reference[index], path.shape[1:], "its reference")
+                bodies.append(make_body(path, properties[index], reference=start))
+        return cls(tuple(bodies), int(stride), float(frame_rate))
+
+    @classmethod
+    def from_meshes(
+        cls,
+        meshes: Sequence[PathLike | Any],
+        *,
+        positions: Any,
+        quaternions: Any = None,
+        velocities: Any = None,
+        angular_velocities: Any = None,
+        size: Any = 1.0,
+        mass: Any,
+        friction: Any,
+        restitution: Any,
+        stride: int = 1,
+        frame_rate: float = FRAME_RATE,
+        max_points: int | None = None,
+    ) -> "Scene":
+        """A scene from each body's mesh file (OBJ, STL, PLY or GLB) or vertices [points, 3], scaled by `size`.
+
+        `positions` [frames, bodies, 3] and `quaternions` [frames, bodies, 4] (w first) give poses over time. Without
+        the frame axis they give the starting pose, and the second frame follows from `velocities` (m/s) and
+        `angular_velocities` (rad/s), both in the world frame and zero by default. `max_points` thins dense meshes.
+        """
+        check_timing(stride, frame_rate)
+        count = len(meshes)
+        check_limit(count, MAX_BODIES, "bodies")
+        sizes, properties = _each(size, count, "size"), _properties(count, mass, friction, restitution)
+        names = [f"body {index} ({mesh})" if _is_file(mesh) else f"body {index}" for index, mesh in enumerate(meshes)]
+        shapes = []
+        for name, mesh, scale in zip(names, meshes, sizes, strict=True):
+            with naming(name):
+                shapes.append(_vertices(mesh, scale, max_points))
+
+        positions = as_array(positions, "positions").astype(np.float64)
+        is_start = positions.ndim < 3
+        positions = shaped(positions, (count, 3) if is_start else (None, count, 3), "positions")
+        check_size([len(shape) for shape in shapes], 2 if is_start else len(positions))
+        check_finite(positions, "positions", *("frame", "body")[is_start:])
+        if quaternions is None:
+            quaternions = np.broadcast_to([1.0, 0.0, 0.0, 0.0], (*positions.shape[:-1], 4))
+        rotations = rotations_from_wxyz(shaped(quaternions, (*positions.shape[:-1], 4), "quaternions"))
+        if is_start:
+            positions, rotations = _first_two_frames(
+                shapes, positions, rotations, velocities, angular_velocities, seconds=stride / frame_rate
+            )
+        elif velocities is not None or angular_velocities is not None:
+            raise InputError("give either poses over time, or one starting pose with velocities.")
+
+        bodies = []
+        for index, shape in enumerate(shapes):
+            poses = positions[:, index], rotations[:, index]
+            with naming(names[index]):
+                bodies.append(make_body(shape @ poses[1].mT + poses[0][:, None], properties[index], poses=poses))
+        return cls(tuple(bodies), int(stride), float(frame_rate))
+
+
+def check_timing(stride: float, frame_rate: float) -> None:
+    if not (1 <= stride < np.inf and stride == int(stride)):
+        raise InputError(f"the stride is {stride:g}, but it must be a whole number of frames, 1 or more.")
+    if not 0 < frame_rate < np.inf:
+        raise InputError(f"the frame rate is {frame_rate:g}, but it must be positive.")
+
+
+def check_size(point_counts: Sequence[int], frames: int) -> None:
+    if len(point_counts) == 0:
+        raise InputError("the scene has no bodies.")
+    check_limit(len(point_counts), MAX_BODIES, "bodies")
+    check_limit(max(point_counts), MAX_BODY_POINTS, f"points in body {np.argmax(point_counts)}")
+    check_limit(sum(point_counts), MAX_SCENE_POINTS, "points in one scene")
+    check_limit(frames, MAX_FRAMES, "frames")
+    if frames < 2:
+        raise InputError(f"a velocity needs at least 2 frames, but the scene has {frames}.")
+
+
+def rotations_from_wxyz(wxyz: Float[np.ndarray, "... 4"]) -> Float[np.ndarray, "... 3 3"]:
+    wrong = ~(np.abs(np.linalg.norm(wxyz, axis=-1) - 1) < 1e-2)
+    if wrong.any():
+        first = tuple(np.argwhere(wrong)[0])
+        raise InputError(f"body {first[-1]}: its quaternion {wxyz[first].tolist()} does not have unit length.")
+    return Rotation.from_quat(wxyz.reshape(-1, 4), scalar_first=True).as_matrix().reshape(*wxyz.shape[:-1], 3, 3)
+
+
+def _each(value: Any, count: int, name: str) -> Float[np.ndarray, " bodies"]:
+    array = as_array(value, name).astype(np.float64)
+    return np.full(count, array) if array.ndim == 0 else shaped(array, (count,), name)
+
+
+def _properties(count: int, mass: Any, friction: Any, restitution: Any) -> Float[np.ndarray, "bodies 3"]:
+    named = {"mass": mass, "friction": friction, "restitution": restitution}
+    return np.stack([_each(value, count, name) for name, value in named.items()], axis=-1)
+
+
+def _vertices(mesh: PathLike | Any, size: float, max_points: int | None) -> Float[np.ndarray, "points 3"]:
+    vertices = read_mesh(mesh).vertices if _is_file(mesh) else shaped(mesh, (None, 3), "its array of vertices")
+    check_finite(vertices, "its shape", "point")
+    if not 0 < size < np.inf:
+        raise InputError(f"its size is {size:g}, but it must be positive.")
+    if max_points is not None and not ANCHORS <= max_points <= MAX_BODY_POINTS:
+        raise InputError(f"max_points is {max_points}, but it must lie between {ANCHORS} and {MAX_BODY_POINTS:,}.")
+    if max_points is not None and len(vertices) > max_points:
+        vertices = vertices[np.sort(point_order(vertices, max_points))]
+    if len(vertices) > MAX_BODY_POINTS:
+        raise InputError(f"{len(vertices):,} points are past the limit of {MAX_BODY_POINTS:,}. Set max_points.")
+    return size * vertices.astype(np.float64)
+
+
+def _first_two_frames(
+    shapes: Sequence[Float[np.ndarray, "points 3"]],
+    positions: Float[np.ndarray, "bodies 3"],
+    rotations: Float[np.ndarray, "bodies 3 3"],
+    velocities: Any,
+    angular_velocities: Any,
+    *,
+    seconds: float,
+) -> tuple[Float[np.ndarray, "2 bodies 3"], Float[np.ndarray, "2 bodies 3 3"]]:
+    """The starting poses, and those after a short free flight."""
+    rates = []
+    for name, value in (("velocities", velocities), ("angular_velocities", angular_velocities)):
+        rates.append(np.zeros_like(positions) if value is None else shaped(value, positions.shape, name))
+        check_finite(rates[-1], name, "body")
+    moved = positions + seconds * rates[0]
+    turned = Rotation.from_rotvec(seconds * rates[1]).as_matrix() @ rotations
+    # Gravity stops at the floor, so that a body which rests there does not start by sinking.
+    clearance = moved[:, 2] + [np.min(shape @ turn[2], initial=np.inf) for shape, turn in zip(shapes, turned, strict=True)]
+    moved[:, 2] -= np.clip(clearance, 0, GRAVITY * seconds**2 / 2)
+    return np.stack([positions, moved]), np.stack([rotations, turned])
+
+
+def _is_file(mesh: Any) -> bool:
+    return isinstance(mesh, str | os.PathLike)
