@@ -1,0 +1,58 @@
+"""`prepare`: downloads or simulates a dataset, and downloads the official weights."""
+
+import argparse
+from pathlib import Path
+
+from rigidformer_jax.data.hub import UnavailableError, download_dataset, fetch_weights
+from rigidformer_jax.data.manifest import Manifest
+from rigidformer_jax.data.simulation import simulate_dataset
+from rigidformer_jax.data.sources import offline_advice
+from rigidformer_jax.engines.kubasic import WHERE_TO_GET
+from rigidformer_jax.engines.movi import VARIANTS
+from rigidformer_jax.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dataset", required=True, choices=VARIANTS)
+    parser.add_argument(
+        "--source",
+        choices=("hub", "simulate", "procedural"),
+        default="hub",
+        help="download the official scenes (the default), simulate them from --meshes, "
+        "or simulate similar ones from built-in shapes",
+    )
+    parser.add_argument("--meshes", type=Path, metavar="DIR", help="the KuBasic meshes, for --source simulate")
+    parser.add_argument(
+        "--assets",
+        choices=("data", "weights", "all"),
+        default="data",
+        help="the dataset (the default), the official weights for it, or both",
+    )
+    parser.add_argument("--limit-per-split", type=int, metavar="N", help="keep only each split's N lowest seeds")
+    parser.add_argument("--local-files-only", action="store_true", help="download nothing; use the verified cache")
+    parser.add_argument("--out", type=Path, default=Path("data"), metavar="DIR", help="the folder (default: data)")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.source == "simulate" and args.meshes is None:
+        raise InputError(f"--source simulate needs --meshes DIR.\n{WHERE_TO_GET}")
+    if args.source != "simulate" and args.meshes is not None:
+        raise InputError("--meshes is only for --source simulate.")
+
+    if args.assets != "weights":
+        _prepare_data(args)
+        print(Manifest.read(args.out).describe(args.dataset))
+    if args.assets != "data":
+        path = fetch_weights(args.dataset, local_files_only=args.local_files_only)
+        print(f"The official weights for {args.dataset} are in {path}. Use them with --weights {args.dataset}")
+
+
+def _prepare_data(args: argparse.Namespace) -> None:
+    limit = args.limit_per_split
+    if args.source != "hub":
+        simulate_dataset(args.dataset, args.out, meshes=args.meshes, limit_per_split=limit)
+        return
+    try:
+        download_dataset(args.dataset, args.out, limit_per_split=limit, local_files_only=args.local_files_only)
+    except UnavailableError as error:
+        raise InputError(f"{error}\n\n{offline_advice(args.dataset, limit)}") from None

@@ -1,0 +1,1 @@
+"""Datasets: the reader and writer, download, simulation, import and training windows."""

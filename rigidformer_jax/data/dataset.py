@@ -1,0 +1,163 @@
+"""The one reader for datasets, whether downloaded, simulated or imported."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from rigidformer_jax.data.manifest import MANIFEST, SCOPES, Manifest, Origin
+from rigidformer_jax.data.point_orders import PointOrders, cached_point_orders
+from rigidformer_jax.data.splits import SEEDS
+from rigidformer_jax.data.tables import PROPERTIES, read_meshes, read_scenes
+from rigidformer_jax.engines.recording import Recording
+from rigidformer_jax.errors import InputError
+from rigidformer_jax.files import PathLike
+from rigidformer_jax.geometry.farthest import farthest_point_order
+from rigidformer_jax.geometry.mesh import Mesh
+
+NUM_ANCHORS = 4
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dataset:
+    """One split, with its poses in memory and the meshes that its scenes use."""
+
+    name: str
+    split: str
+    recordings: tuple[Recording, ...] = dataclasses.field(repr=False)
+    meshes: Mapping[str, Mesh] = dataclasses.field(repr=False)
+    origin: Origin
+
+    @property
+    def frame_rate(self) -> float:
+        return self.recordings[0].frame_rate
+
+    @property
+    def is_benchmark(self) -> bool:
+        """Whether the scenes are the official ones, downloaded or simulated from the true meshes."""
+        return self.origin.is_benchmark
+
+    @property
+    def is_subset(self) -> bool:
+        """Whether this split has fewer scenes than the benchmark's."""
+        return self.origin.source != "imported" and len(self.recordings) < len(SEEDS[self.split])
+
+    @property
+    def scope(self) -> str:
+        """What these scenes are, in a phrase for reports."""
+        phrase = SCOPES[self.origin.source]
+        if self.is_subset:
+            phrase += f"; a subset, {len(self.recordings)} of {len(SEEDS[self.split])} {self.split} scenes"
+        return phrase + ("; all splits hold the same scenes" if self.origin.splits_overlap else "")
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return content_digest(self.recordings, self.meshes)
+
+    @functools.cached_property
+    def point_orders(self) -> PointOrders:
+        """`point_orders[recording][body]` lists the body's vertices in farthest-point order."""
+        return cached_point_orders(self.recordings, self.meshes, self.fingerprint)
+
+    def recording(self, scene_name: str) -> Recording:
+        for recording in self.recordings:
+            if recording.name == scene_name:
+                return recording
+        examples = ", ".join(recording.name for recording in self.recordings[:5])
+        raise InputError(f"the {self.split} split of {self.name} has no scene {scene_name!r}. Its first: {examples}.")
+
+    def window(self, scene_name: str, *, start: int, frames: int, stride: int) -> dict[str, np.ndarray]:
+        """The author's batch fields for frames `start`, `start + stride`, ... of one scene, and the bodies' poses."""
+        recording = self.recording(scene_name)
+        if not all(isinstance(value, int | np.integer) for value in (start, frames, stride)):
+            raise InputError("a window's start, frames and stride are whole numbers.")
+        if start < 0 or frames < 1 or stride < 1 or start + (frames - 1) * stride >= recording.num_frames:
+            raise InputError(
+                f"{scene_name} has frames 0 to {recording.num_frames - 1}, "
+                f"so there is no window of {frames} frames with stride {stride} from frame {start}."
+            )
+        frame_ids = [start + index * stride for index in range(frames)]
+        meshes = [self.meshes[shape] for shape in recording.shape]
+        bodies, most = len(meshes), max(len(mesh.vertices) for mesh in meshes)
+
+        points = np.zeros((1 + frames, bodies, most, 3), dtype=np.float32)
+        rank = np.full((bodies, most), most, dtype=np.int64)
+        anchors = np.empty((bodies, NUM_ANCHORS), dtype=np.int64)
+        for body, mesh in enumerate(meshes):
+            # Not from `point_orders`: one window should not have to wait for the whole split.
+            order = farthest_point_order(recording.unscaled_points(body, mesh, [0])[0])
+            points[:, body, : len(order)] = recording.world_points(body, mesh, [0, *frame_ids])
+            rank[body, order] = np.arange(len(order))
+            anchors[body] = order[:NUM_ANCHORS]
+
+        fields = {
+            "obj_positions": points[1:],
+            "ref_obj_positions": points[0],
+            "valid_obj_mask": np.ones(bodies, dtype=bool),
+            "valid_vtx_mask": np.tile(rank < most, (frames, 1, 1)),
+            "anchor_idx": anchors,
+            "anchor_mask": np.ones_like(anchors, dtype=bool),
+            "vtx_rank": rank,
+            "phys_params": np.stack([recording.mass, recording.friction, recording.restitution], -1, dtype=np.float32),
+            "skip_step_size": np.array(stride, dtype=np.float32),
+            "dt": np.array(1, dtype=np.float32),
+            "frame_ids": np.array(frame_ids, dtype=np.int32),
+            "time_step_id": np.array(start, dtype=np.int64),
+            "positions": recording.positions[frame_ids],
+            "quaternions": recording.quaternions[frame_ids],
+        }
+        return {key: value[None] for key, value in fields.items()} | {"frame_rate": np.array(recording.frame_rate)}
+
+
+def open_dataset(folder: PathLike, name: str | None = None, *, split: str) -> Dataset:
+    """Reads one split after verifying its checksums. `name` may be left out if the folder holds one dataset."""
+    manifest = Manifest.read(Path(folder).expanduser())
+    held = manifest.datasets()
+    if not held:
+        lacks = "none of the scene files in its" if manifest.configs else "no"
+        raise InputError(
+            f"{folder} holds no dataset: there is {lacks} {MANIFEST}. `rigidformer-jax prepare` or `import` makes one."
+        )
+    if name is None and len(held) > 1:
+        raise InputError(f"{folder} holds several datasets. Name one of {', '.join(held)}.")
+    name = held[0] if name is None else name
+    if name not in held:
+        raise InputError(f"{folder} does not hold {name}, only {', '.join(held)}.")
+    if split not in manifest.splits(name):
+        raise InputError(f"{name} in {folder} has no {split!r} split, only {', '.join(manifest.splits(name))}.")
+
+    paths = [manifest.verified(relative) for relative in manifest.scene_files(name, split)]
+    recordings = tuple(recording for path in paths for recording in read_scenes(path))
+    if not recordings:
+        raise InputError(f"the {split} split of {name} in {folder} is empty.")
+    if len({recording.frame_rate for recording in recordings}) > 1:
+        raise InputError(f"the {split} scenes of {name} in {folder} differ in their frame rate.")
+
+    table = manifest.verified(manifest.mesh_table(name))
+    meshes = read_meshes(table)
+    shapes = sorted({shape for recording in recordings for shape in recording.shape})
+    if missing := [shape for shape in shapes if shape not in meshes]:
+        raise InputError(f"{table} lacks the shapes {', '.join(missing)}, which {name} uses.")
+    return Dataset(name, split, recordings, {shape: meshes[shape] for shape in shapes}, manifest.origin(name))
+
+
+def available_splits(folder: PathLike, name: str) -> tuple[str, ...]:
+    """The splits of `name` that `folder` holds: none, if it does not hold that dataset."""
+    return Manifest.read(Path(folder).expanduser()).splits(name)
+
+
+def content_digest(recordings: Sequence[Recording], meshes: Mapping[str, Mesh]) -> str:
+    """A SHA-256 of all that the model sees of these scenes. It does not depend on how or where they are stored."""
+    digest = hashlib.sha256(json.dumps({shape: mesh.digest for shape, mesh in sorted(meshes.items())}).encode())
+    for recording in recordings:
+        header = [recording.name, recording.shape, recording.num_frames, float(recording.frame_rate)]
+        digest.update(json.dumps(header).encode())
+        for key in PROPERTIES:
+            digest.update(np.ascontiguousarray(getattr(recording, key), dtype="<f8").data)
+        for track in (recording.positions, recording.quaternions):
+            digest.update(np.ascontiguousarray(track, dtype="<f4").data)
+    return digest.hexdigest()

@@ -1,0 +1,130 @@
+"""`manifest.json`: which datasets a folder holds, where they came from, and the checksum of every file.
+
+It is the official release's manifest with a few more keys, all optional, so that the official one reads as it is.
+"""
+
+import dataclasses
+import fnmatch
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from rigidformer_jax.data.splits import SPLITS
+from rigidformer_jax.engines.movi import VARIANTS
+from rigidformer_jax.errors import InputError
+from rigidformer_jax.files import sha256
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+SHARED_MESH_TABLE = "data/meshes/meshes.parquet"
+
+SCOPES = {
+    "official": "the official scenes",
+    "simulated": "simulated from the official meshes",
+    "altered": "simulated from other meshes than the official ones, not the benchmark",
+    "procedural": "procedural, not the benchmark",
+    "imported": "imported, not the benchmark",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """What a dataset was made from. Equal origins mean equal content."""
+
+    source: str  # a key of SCOPES
+    limit_per_split: int | None = None
+    inputs_sha256: str | None = None  # of the meshes it was simulated from, or of all that was imported
+    splits_overlap: bool = False
+
+    @property
+    def is_benchmark(self) -> bool:
+        return self.source in ("official", "simulated")
+
+    def __str__(self) -> str:
+        limit = f"; at most {self.limit_per_split} scenes a split" if self.limit_per_split else ""
+        return SCOPES[self.source] + limit
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    folder: Path
+    configs: dict[str, dict[str, Any]]
+    files: dict[str, dict[str, Any]]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        """The manifest of `folder`, or an empty one if it has none."""
+        path = folder / MANIFEST
+        if not path.exists():
+            return cls(folder, {}, {})
+        try:
+            content = json.loads(path.read_bytes())
+            version = content.get("format_version", FORMAT_VERSION)
+            if version <= FORMAT_VERSION:
+                manifest = cls(folder, dict(content["configs"]), dict(content["files"]))
+                manifest._check()
+                return manifest
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise InputError(f"{path} is damaged, or not a dataset's manifest ({error!r}).") from None
+        raise InputError(
+            f"{path} has format version {version}, and this program reads up to {FORMAT_VERSION}. "
+            "Upgrade rigidformer-jax."
+        )
+
+    def _check(self) -> None:
+        for relative, entry in self.files.items():
+            if Path(relative).is_absolute() or ".." in Path(relative).parts:
+                raise ValueError(f"{relative} lies outside the folder")
+            if not re.fullmatch("[0-9a-f]{64}", entry["sha256"]):
+                raise ValueError(f"{relative} has no valid checksum")
+        for name in self.configs:
+            if self.origin(name).source not in SCOPES or not isinstance(self.mesh_table(name), str):
+                raise ValueError(f"the entry of {name} is not valid")
+
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, "configs": self.configs, "files": self.files}, indent=1)
+
+    def origin(self, name: str) -> Origin:
+        entry = self.configs[name]
+        if "origin" in entry:
+            return Origin(**entry["origin"])
+        return Origin("official" if name in VARIANTS and "split_file" in entry else "imported")
+
+    def mesh_table(self, name: str) -> str:
+        return self.configs[name].get("mesh_table", SHARED_MESH_TABLE)
+
+    def listed_files(self, name: str, split: str) -> list[str]:
+        return sorted(path for path in self.files if fnmatch.fnmatchcase(path, f"data/{name}/{split}-*.parquet"))
+
+    def scene_files(self, name: str, split: str) -> list[str]:
+        """The files to read. A download by hand may leave some out; of a dataset written here, none may be missing."""
+        listed = self.listed_files(name, split) if name in self.configs else []
+        return [path for path in listed if "origin" in self.configs[name] or (self.folder / path).exists()]
+
+    def splits(self, name: str) -> tuple[str, ...]:
+        return tuple(split for split in SPLITS if self.scene_files(name, split))
+
+    def datasets(self) -> list[str]:
+        return [name for name in self.configs if self.splits(name)]
+
+    def describe(self, name: str) -> str:
+        """One line on a dataset that was just written."""
+        entry = self.configs[name]
+        counts = ", ".join(f"{facts['scenes']} {split}" for split, facts in entry["splits"].items())
+        subset = "; a subset" if entry.get("subset") else ""
+        return f"{self.folder} holds {name} ({SCOPES[self.origin(name).source]}{subset}). Scenes: {counts}."
+
+    def verified(self, relative: str) -> Path:
+        """The path of a file that is there and has the right checksum."""
+        path = self.folder / relative
+        if relative not in self.files:
+            raise InputError(f"{self.folder / MANIFEST} has no checksum for {relative}.")
+        if not path.is_file():
+            raise InputError(f"{path} is missing. Run the `prepare` or `import` command again to restore it.")
+        if sha256(path) != self.files[relative]["sha256"]:
+            raise InputError(
+                f"{path} is corrupt: its SHA-256 is not the one in {MANIFEST}. "
+                "Delete it, and run the `prepare` or `import` command again."
+            )
+        return path

@@ -1,0 +1,163 @@
+"""Adds a dataset to a folder that may hold others.
+
+No file is ever overwritten except the manifest, which is replaced last and in one step. So an interruption leaves the
+folder's datasets as they were, and the new one absent.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rigidformer_jax.data.licences import NOTICES
+from rigidformer_jax.data.manifest import MANIFEST, SHARED_MESH_TABLE, Manifest, Origin
+from rigidformer_jax.data.splits import SEEDS, SPLITS
+from rigidformer_jax.data.tables import mesh_table, read_meshes, scene_table, write_table
+from rigidformer_jax.data.terminal import notify
+from rigidformer_jax.engines.recording import Recording
+from rigidformer_jax.errors import InputError
+from rigidformer_jax.files import cache_dir, sha256
+from rigidformer_jax.geometry.mesh import Mesh
+
+SCENES_PER_FILE = 240
+
+
+class DatasetWriter:
+    """Collects a dataset's files in a scratch folder. `writing` makes one."""
+
+    def __init__(self, manifest: Manifest, name: str, origin: Origin, scratch: Path) -> None:
+        self._manifest, self._name, self._origin, self._scratch = manifest, name, origin, scratch
+        self._files: dict[str, dict[str, Any]] = {}
+        self._splits: dict[str, dict[str, int]] = {}
+        self._mesh_table = SHARED_MESH_TABLE
+
+    def add_meshes(self, meshes: Mapping[str, Mesh]) -> None:
+        """Call this before any slow work, since it refuses meshes that conflict with the folder's."""
+        manifest = self._manifest
+        if SHARED_MESH_TABLE in manifest.files:
+            is_there = (manifest.folder / SHARED_MESH_TABLE).exists()
+            shared = read_meshes(manifest.verified(SHARED_MESH_TABLE)) if is_there else {}
+            if differing := [name for name in meshes if name in shared and shared[name].digest != meshes[name].digest]:
+                raise InputError(
+                    f"{manifest.folder} already holds other meshes under the names {', '.join(differing)}. "
+                    f"Choose another folder for {self._name} ({self._origin})."
+                )
+            if meshes.keys() <= shared.keys():
+                return
+            # Other datasets rely on the shared table's checksum, so further shapes get a table of their own.
+            self._mesh_table = f"data/{self._name}/meshes.parquet"
+        write_table(mesh_table(meshes), self._stage(self._mesh_table, rows=len(meshes)))
+
+    def add_recordings(self, split: str, recordings: Sequence[Recording]) -> None:
+        starts = range(0, len(recordings), SCENES_PER_FILE)
+        self.add_scenes(split, [scene_table(recordings[start : start + SCENES_PER_FILE], split) for start in starts])
+
+    def add_scenes(self, split: str, shards: Sequence[pa.Table | Path]) -> None:
+        """Adds a split's tables. A file is copied as it is, and so keeps its checksum."""
+        counts = self._splits[split] = {"scenes": 0, "objects": 0, "recovered_objects": 0}
+        for index, shard in enumerate(shards):
+            table = pq.ParquetFile(shard).read(["recovered"]) if isinstance(shard, Path) else shard
+            relative = f"data/{self._name}/{split}-{index:05d}-of-{len(shards):05d}.parquet"
+            path = self._stage(relative, scenes=len(table))
+            if isinstance(shard, Path):
+                shutil.copyfile(shard, path)
+            else:
+                write_table(shard, path)
+            recovered = [flag for scene in table["recovered"].to_pylist() for flag in scene]
+            counts["scenes"] += len(table)
+            counts["objects"] += len(recovered)
+            counts["recovered_objects"] += sum(recovered)
+
+    def add_file(self, relative: str, content: bytes) -> None:
+        self._stage(relative).write_bytes(content)
+
+    def _stage(self, relative: str, **facts: int) -> Path:
+        self._files[relative] = dict(facts)
+        path = self._scratch / relative
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def _commit(self) -> None:
+        old, own = self._manifest, f"data/{self._name}/"
+        self.add_file(f"{own}LICENSE.txt", NOTICES[self._origin.source].encode())
+        files = {relative: entry for relative, entry in old.files.items() if not relative.startswith(own)}
+        to_move = []
+        for relative, facts in self._files.items():
+            files[relative] = {"sha256": sha256(self._scratch / relative), **facts}
+            target = old.folder / relative
+            if not target.exists():
+                to_move.append(relative)
+            elif relative.startswith(own) and relative in old.files:
+                # The same dataset is being completed. Another version of pyarrow writes it with other bytes.
+                old.verified(relative)
+                files[relative] = old.files[relative]
+            elif sha256(target) != files[relative]["sha256"]:
+                raise InputError(f"{target} already exists with other content. Remove it, or choose another folder.")
+
+        entry = {"origin": dataclasses.asdict(self._origin), "mesh_table": self._mesh_table, "splits": self._splits}
+        if self._origin.source != "imported":
+            entry["subset"] = any(self._splits.get(split, {}).get("scenes") != len(SEEDS[split]) for split in SPLITS)
+        new = Manifest(old.folder, old.configs | {self._name: entry}, files)
+        (self._scratch / MANIFEST).write_text(new.to_json())
+        for relative in [*to_move, MANIFEST]:
+            (old.folder / relative).parent.mkdir(parents=True, exist_ok=True)
+            (self._scratch / relative).replace(old.folder / relative)
+
+
+@contextlib.contextmanager
+def writing(folder: Path, name: str, origin: Origin) -> Iterator[DatasetWriter | None]:
+    """Yields a writer whose files join `folder` if the block succeeds, or None if the dataset is already there."""
+    if not re.fullmatch(r"\w[\w.-]{0,99}", name) or name in ("meshes", "point_clouds"):
+        raise InputError(f"{name!r} cannot name a dataset. Use letters, digits, '_' and '-', but not a table's name.")
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, and a dataset needs a folder.")
+    with _locked(folder):
+        manifest = Manifest.read(folder)
+        if _is_complete(manifest, name, origin):
+            yield None
+            return
+        # Files are renamed into place, which needs one file system. A failure should leave no new folder behind.
+        nearest = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
+        with tempfile.TemporaryDirectory(prefix=f".{name}.partial-", dir=nearest) as scratch:
+            writer = DatasetWriter(manifest, name, origin, Path(scratch))
+            yield writer
+            writer._commit()
+
+
+def _is_complete(manifest: Manifest, name: str, origin: Origin) -> bool:
+    if not manifest.splits(name):
+        return False
+    held = manifest.origin(name)
+    if held != origin:
+        difference = "made from other files" if str(held) == str(origin) else f"not what was asked for ({origin})"
+        raise InputError(
+            f"{manifest.folder} already holds {name} ({held}), which is {difference}. "
+            "It is never overwritten: choose another folder, or remove this one."
+        )
+    needed = [manifest.mesh_table(name), *(path for split in SPLITS for path in manifest.listed_files(name, split))]
+    present = [manifest.verified(relative) for relative in needed if (manifest.folder / relative).exists()]
+    return len(present) == len(needed)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Makes writers of one folder take turns. The lock is in the cache, so that it leaves no trace in the folder."""
+    path = cache_dir() / "locks" / f"{hashlib.sha256(bytes(folder.resolve())).hexdigest()}.lock"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(path)
+    try:
+        held = lock.acquire(timeout=1)
+    except filelock.Timeout:
+        notify(f"Waiting for another process that is writing to {folder}.")
+        held = lock.acquire()
+    with held:
+        yield

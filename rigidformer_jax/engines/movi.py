@@ -1,0 +1,142 @@
+"""The MOVi scenes that HopNet (Wei and Fink, 2025) made with Kubric, each drawn from its seed alone.
+
+Every draw, its order and each rounding to float32 is needed to get the published trajectories bit for bit.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float32
+
+from rigidformer_jax.engines.bullet import BulletWorld
+from rigidformer_jax.engines.kubasic import ASSETS, FLOOR
+from rigidformer_jax.engines.recording import Recording, rotation_matrix
+from rigidformer_jax.errors import InputError
+
+NUM_FRAMES = 480
+FRAME_RATE = 240
+MIN_BODIES, MAX_BODIES = 3, 10
+FLOOR_FRICTION, FLOOR_RESTITUTION = 0.3, 0.5
+_SMALL, _LARGE = 0.7, 1.4
+_PLACEMENT_TRIALS = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    objects_set: str  # Kubric's name for it
+    shapes: tuple[str, ...]
+    step_rate: int
+    any_size: bool  # or else only small and large
+    render_draws: int  # spent on the lights and the camera before the first body
+
+
+VARIANTS = {
+    "movi_sphere": Variant("spheres", ("sphere",), step_rate=1200, any_size=False, render_draws=15),
+    "movi_a": Variant("clevr", ("cube", "cylinder", "sphere"), step_rate=2400, any_size=False, render_draws=15),
+    "movi_b": Variant("kubasic", tuple(ASSETS), step_rate=2400, any_size=True, render_draws=12),
+}
+
+
+class Material(NamedTuple):
+    name: str
+    density: float
+    friction: float
+    restitution: float
+
+
+MATERIALS = (Material("metal", 2.7, 0.4, 0.3), Material("rubber", 1.1, 0.8, 0.7))
+
+
+class Body(NamedTuple):
+    shape: str
+    size: float
+    material: Material
+
+    @property
+    def mass(self) -> float:
+        return ASSETS[self.shape].mass * (self.material.density * self.size**3)
+
+
+def variant_named(name: str) -> Variant:
+    if name not in VARIANTS:
+        raise InputError(f"there is no benchmark dataset {name!r}. Choose one of {', '.join(VARIANTS)}.")
+    return VARIANTS[name]
+
+
+def simulate_scene(variant: Variant, objs: Mapping[str, bytes], seed: int) -> Recording:
+    """Scene `movi_<seed>`, with its bodies in the order of their creation."""
+    with BulletWorld(step_rate=variant.step_rate) as world:
+        bodies = populate(world, variant, objs, seed)
+        motion = world.record(frames=NUM_FRAMES, frame_rate=FRAME_RATE)
+    return Recording(
+        name=f"movi_{seed}",
+        shape=tuple(body.shape for body in bodies),
+        size=np.array([body.size for body in bodies]),
+        mass=np.array([body.mass for body in bodies]),
+        friction=np.array([body.material.friction for body in bodies]),
+        restitution=np.array([body.material.restitution for body in bodies]),
+        material=tuple(body.material.name for body in bodies),
+        frame_rate=FRAME_RATE,
+        seed=seed,
+        step_rate=variant.step_rate,
+        floor_friction=FLOOR_FRICTION,
+        floor_restitution=FLOOR_RESTITUTION,
+        generator={"objects_set": variant.objects_set, "min_num_objects": MIN_BODIES, "max_num_objects": MAX_BODIES},
+        **motion._asdict(),
+    )
+
+
+def populate(world: BulletWorld, variant: Variant, objs: Mapping[str, bytes], seed: int) -> list[Body]:
+    """Puts a scene's start into an empty world. Drawing needs the world, since a pose that overlaps is drawn again."""
+    random = np.random.RandomState(seed)
+    random.random_sample(variant.render_draws)
+    world.add_floor(objs[FLOOR], size=2.0, friction=FLOOR_FRICTION, restitution=FLOOR_RESTITUTION)
+    bodies = []
+    for _ in range(random.randint(MIN_BODIES, MAX_BODIES + 1)):
+        body = _draw_body(random, variant)
+        handle = world.add_body(
+            objs[body.shape],
+            size=float(np.float32(body.size)),
+            mass=body.mass,
+            friction=body.material.friction,
+            restitution=body.material.restitution,
+        )
+        for _ in range(_PLACEMENT_TRIALS):
+            position, wxyz = _draw_pose(random, body)
+            world.place(handle, position, wxyz)
+            if not world.overlaps(handle):
+                break
+        else:
+            raise InputError(f"scene {seed} has no room for a {body.shape}. Its meshes should be about 1 m across.")
+        # Bodies are thrown towards the middle, so that they meet.
+        velocity = random.uniform((-4, -4, 0), (4, 4, 0)) - np.array([position[0], position[1], 0], dtype=np.float64)
+        world.throw(handle, velocity.astype(np.float32), spin=np.zeros(3))
+        bodies.append(body)
+    return bodies
+
+
+def _draw_body(random: np.random.RandomState, variant: Variant) -> Body:
+    shape = variant.shapes[random.randint(len(variant.shapes))]  # With one shape this draws nothing.
+    if variant.any_size:
+        size, _colour = random.uniform(_SMALL, _LARGE), random.uniform()
+    else:
+        size, _colour = (_SMALL, _LARGE)[random.randint(2)], random.randint(8)
+    return Body(shape, size, MATERIALS[random.randint(2)])
+
+
+def _draw_pose(
+    random: np.random.RandomState, body: Body
+) -> tuple[Float32[np.ndarray, " 3"], Float32[np.ndarray, " 4"]]:
+    """A uniform rotation, and a position that keeps the body's bounding box inside the spawn region."""
+    share, *turns = random.random_sample(3)
+    radii, angles = np.sqrt([1 - share, share]), 2 * np.pi * np.array(turns)
+    wxyz = np.stack([radii * np.sin(angles), radii * np.cos(angles)], axis=1).ravel().astype(np.float32)
+
+    asset = ASSETS[body.shape]
+    bounds = np.array([asset.lower, asset.upper], dtype=np.float32) * np.float32(body.size)
+    corners = np.array(list(itertools.product(*bounds.T))) @ rotation_matrix(wxyz).T
+    position = random.uniform((-5, -5, 1) - corners.min(axis=0), (5, 5, 5) - corners.max(axis=0))
+    return position.astype(np.float32), wxyz

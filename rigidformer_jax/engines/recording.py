@@ -1,0 +1,67 @@
+"""One scene's poses over time: what an engine produces and a dataset stores."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float, Float32, Float64
+
+from rigidformer_jax.geometry.mesh import Mesh
+
+GRAVITY = (0.0, 0.0, -10.0)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Recording:
+    """Vertex `v` of body `i` is at `positions[t, i] + size[i] * R(quaternions[t, i]) v`. Units are SI, z is up."""
+
+    name: str
+    positions: Float32[np.ndarray, "frames bodies 3"]
+    quaternions: Float32[np.ndarray, "frames bodies 4"]  # wxyz
+    shape: tuple[str, ...]
+    size: Float64[np.ndarray, " bodies"]
+    mass: Float64[np.ndarray, " bodies"]
+    friction: Float64[np.ndarray, " bodies"]
+    restitution: Float64[np.ndarray, " bodies"]
+    frame_rate: float
+
+    # The model needs none of the rest. It is written to a dataset where known, and not read back.
+    gravity: tuple[float, ...] = GRAVITY
+    seed: int | None = None
+    step_rate: int | None = None
+    floor_friction: float | None = None
+    floor_restitution: float | None = None
+    material: tuple[str, ...] | None = None
+    generator: dict[str, str | int] | None = None
+    velocities: Float32[np.ndarray, "frames bodies 3"] | None = None
+    angular_velocities: Float32[np.ndarray, "frames bodies 3"] | None = None
+
+    @property
+    def num_frames(self) -> int:
+        return self.positions.shape[0]
+
+    @property
+    def num_bodies(self) -> int:
+        return self.positions.shape[1]
+
+    def unscaled_points(self, body: int, mesh: Mesh, frames: Sequence[int]) -> Float32[np.ndarray, "frames n 3"]:
+        """The posed vertices without `size`. Their float32 rounding decides the ties of the author's point order."""
+        rotation = rotation_matrix(self.quaternions[list(frames), body])
+        return (mesh.vertices @ rotation.mT + self.positions[list(frames), body, None]).astype(np.float32)
+
+    def world_points(self, body: int, mesh: Mesh, frames: Sequence[int]) -> Float32[np.ndarray, "frames n 3"]:
+        """The model's input, rounded twice as the author's is."""
+        origin = self.positions[list(frames), body, None].astype(np.float64)
+        return (origin + self.size[body] * (self.unscaled_points(body, mesh, frames) - origin)).astype(np.float32)
+
+
+def rotation_matrix(wxyz: Float[np.ndarray, "*batch 4"]) -> Float64[np.ndarray, "*batch 3 3"]:
+    """The rotation of a quaternion of any length, in float64."""
+    wxyz = wxyz.astype(np.float64)
+    w, x, y, z = np.moveaxis(wxyz / np.linalg.norm(wxyz, axis=-1, keepdims=True), -1, 0)
+    rows = [
+        [1 - 2 * (y * y + z * z), 2 * (x * y - z * w), 2 * (x * z + y * w)],
+        [2 * (x * y + z * w), 1 - 2 * (x * x + z * z), 2 * (y * z - x * w)],
+        [2 * (x * z - y * w), 2 * (y * z + x * w), 1 - 2 * (x * x + y * y)],
+    ]
+    return np.moveaxis(np.array(rows), (0, 1), (-2, -1))

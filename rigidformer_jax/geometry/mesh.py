@@ -1,0 +1,119 @@
+"""Triangle meshes, and the files they come in."""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Float64, Int32
+
+from rigidformer_jax.errors import InputError, naming
+from rigidformer_jax.files import PathLike
+
+MESH_SUFFIXES = (".obj", ".stl", ".ply", ".glb")
+MAX_MESH_BYTES = 256 * 2**20
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Mesh:
+    """Vertices in the body's own frame, and zero-based triangles. A point cloud has no triangles."""
+
+    vertices: Float64[np.ndarray, "n 3"]
+    faces: Int32[np.ndarray, "f 3"]
+
+    @property
+    def digest(self) -> str:
+        """A SHA-256 that is equal for equal meshes, whatever file they came from."""
+        content = self.vertices.astype("<f8").tobytes() + self.faces.astype("<i4").tobytes()
+        return hashlib.sha256(f"{len(self.vertices)}:".encode() + content).hexdigest()
+
+
+def read_mesh(path: PathLike) -> Mesh:
+    """Reads an OBJ, STL, PLY or GLB file. Nothing is centred, scaled or turned upright."""
+    path = Path(path)
+    suffix = path.suffix.lower()
+    with naming(path):
+        if not path.is_file():
+            raise InputError("there is no such file.")
+        if suffix not in MESH_SUFFIXES:
+            raise InputError(f"a mesh file's name must end in one of {', '.join(MESH_SUFFIXES)}.")
+        if path.stat().st_size > MAX_MESH_BYTES:
+            raise InputError(f"the limit for a mesh file is {MAX_MESH_BYTES // 2**20} MiB. Simplify the mesh.")
+        if suffix == ".obj":
+            return parse_obj(path.read_bytes())
+        mesh = _read_with_trimesh(path)
+        return _merge_corners(mesh) if suffix == ".stl" else mesh
+
+
+def parse_obj(content: bytes) -> Mesh:
+    """The `v` lines in file order, and the `f` lines as triangles.
+
+    The model's input is exactly that list of vertices. trimesh would split those with several normals or materials,
+    and drop those that no face uses.
+    """
+    vertices: list[tuple[float, float, float]] = []
+    faces: list[tuple[int, int, int]] = []
+    lines = content.decode("utf-8-sig", errors="replace").splitlines()
+    words: list[str] = []
+    for number, line in enumerate(lines, start=1):
+        words += line.partition("#")[0].split()
+        if words[-1:] == ["\\"]:
+            words.pop()
+            continue
+        try:
+            if words[:1] == ["v"]:
+                x, y, z, *_ = map(float, words[1:])
+                vertices.append((x, y, z))
+            elif words[:1] == ["f"]:
+                # A negative index counts back from the latest vertex.
+                written = (int(word.partition("/")[0]) for word in words[1:])
+                first, second, third, *rest = (i - 1 if i >= 0 else len(vertices) + i for i in written)
+                faces += [(first, a, b) for a, b in zip([second, third, *rest], [third, *rest], strict=False)]
+        except ValueError:
+            needs = "a vertex needs three numbers" if words[0] == "v" else "a face needs three or more vertex numbers"
+            raise InputError(f"line {number} is {line[:80]!r}, but {needs}.") from None
+        words = []
+    return _checked(np.array(vertices), np.array(faces))
+
+
+def format_obj(mesh: Mesh) -> bytes:
+    """An OBJ file from which `parse_obj` gets `mesh` back exactly."""
+    lines = [f"v {x!r} {y!r} {z!r}\n" for x, y, z in mesh.vertices.tolist()]
+    lines += [f"f {a} {b} {c}\n" for a, b, c in (mesh.faces + 1).tolist()]
+    return "".join(lines).encode()
+
+
+def _read_with_trimesh(path: Path) -> Mesh:
+    import trimesh  # Slow to import, and simulation workers never need it.
+
+    vertices, faces = [np.empty((0, 3))], [np.empty((0, 3), dtype=np.int64)]
+    try:
+        # Without `fix_texture=False`, a PLY's vertices are split along its texture seams.
+        scene = trimesh.load_scene(path, process=False, skip_materials=True, fix_texture=False)
+        for part in scene.dump():
+            if isinstance(part, trimesh.Trimesh):
+                faces.append(part.faces.reshape(-1, 3) + sum(map(len, vertices)))
+            if isinstance(part, trimesh.Trimesh | trimesh.PointCloud):
+                vertices.append(part.vertices.reshape(-1, 3))
+    except Exception as error:  # trimesh has no exception of its own for a damaged file.
+        raise InputError(f"it is damaged, or not a {path.suffix} file ({error}).") from None
+    return _checked(np.concatenate(vertices), np.concatenate(faces))
+
+
+def _checked(vertices: np.ndarray, faces: np.ndarray) -> Mesh:
+    if not len(vertices):
+        raise InputError("no vertices were found in it. It is empty, cut short, or not a mesh.")
+    finite = np.isfinite(vertices).all(axis=1)
+    if not finite.all():
+        raise InputError(f"vertex {finite.argmin()} (counting from 0) is NaN or infinite.")
+    if faces.size and not 0 <= faces.min() <= faces.max() < len(vertices):
+        raise InputError(f"a face uses a vertex that is not among its {len(vertices)}.")
+    return Mesh(vertices.astype(np.float64), faces.astype(np.int32).reshape(-1, 3))
+
+
+def _merge_corners(mesh: Mesh) -> Mesh:
+    """STL repeats each corner for every triangle. Keeps the first copies, in their order."""
+    _, first, copy_of = np.unique(mesh.vertices, axis=0, return_index=True, return_inverse=True)
+    kept = np.sort(first)
+    new_index = np.searchsorted(kept, first[copy_of.ravel()])
+    return Mesh(mesh.vertices[kept], new_index[mesh.faces].astype(np.int32))
