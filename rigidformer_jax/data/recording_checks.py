@@ -1,0 +1,76 @@
+"""Whether a recording can be one of the model's world: metres, z up, gravity of 10 m/s^2 and a floor at z = 0."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from jaxtyping import Float
+
+from rigidformer_jax.engines.recording import GRAVITY, Recording
+from rigidformer_jax.errors import InputError, naming
+from rigidformer_jax.geometry.mesh import Mesh
+from rigidformer_jax.scene.checks import check_finite, check_properties
+from rigidformer_jax.scene.limits import MAX_SCENE_POINTS, check_limit
+
+MIN_FRAMES = 3
+_GRAVITY_TOLERANCE = 0.5  # m/s^2; admits the Earth's 9.81
+_LENGTH_TOLERANCE = 0.02  # admits quaternions written with two decimals
+_WORLD = "The model's world has z up, a floor at z = 0, lengths in metres and gravity (0, 0, -10)."
+
+
+def check_recording(recording: Recording, meshes: Mapping[str, Mesh]) -> None:
+    if recording.num_frames < MIN_FRAMES:
+        raise InputError(
+            f"it has {recording.num_frames} frames, but at least {MIN_FRAMES} are needed: two to start from, "
+            "and one to predict."
+        )
+    if not 0 < recording.frame_rate < 2**31:
+        raise InputError(f"its frame rate is {recording.frame_rate:g}, but it must be positive and below 2^31.")
+    if not np.linalg.norm(np.subtract(recording.gravity, GRAVITY)) <= _GRAVITY_TOLERANCE:
+        raise InputError(f"its gravity is {_vector(np.array(recording.gravity))}. {_WORLD} Convert the recording.")
+    check_limit(sum(len(meshes[shape].vertices) for shape in recording.shape), MAX_SCENE_POINTS, "points in one scene")
+    for body, shape in enumerate(recording.shape):
+        with naming(f"body {body}"):
+            _check_body(recording, body, meshes[shape])
+
+
+def _check_body(recording: Recording, body: int, mesh: Mesh) -> None:
+    check_properties(recording.mass[body], recording.friction[body], recording.restitution[body])
+    size, positions, quaternions = recording.size[body], recording.positions[:, body], recording.quaternions[:, body]
+    if not 0 < size < np.inf:
+        raise InputError(f"its size is {size:g}, but it must be positive and finite.")
+    check_finite(positions, "positions", "frame")
+    check_finite(quaternions, "quaternions", "frame")
+
+    lengths = np.linalg.norm(quaternions.astype(np.float64), axis=1)
+    if (wrong := np.abs(lengths - 1) > _LENGTH_TOLERANCE).any():
+        raise InputError(
+            f"its quaternion at frame {wrong.argmax()} has length {lengths[wrong.argmax()]:.3g}, but it must be 1. "
+            "The order is w, x, y, z."
+        )
+    radius = size * np.linalg.norm(mesh.vertices, axis=1).max()
+    if (buried := positions[:, 2] + radius < 0).any():
+        raise InputError(f"it is wholly under the floor at frame {buried.argmax()}. {_WORLD}")
+
+
+def doubt_about_gravity(recording: Recording) -> str | None:
+    """A warning if bodies accelerate steadily, but never as they would in free fall.
+
+    That is the mark of other axes, other units or a wrong frame rate. It is no error, since sliding looks the same.
+    """
+    # Over single frames, the second difference would be mostly rounding.
+    lag = max(1, round(recording.frame_rate / 30))
+    positions = recording.positions[::lag].astype(np.float64)
+    acceleration = np.diff(positions, n=2, axis=0) * (recording.frame_rate / lag) ** 2
+    strength = np.linalg.norm(acceleration[1:], axis=-1)
+    change = np.linalg.norm(np.diff(acceleration, axis=0), axis=-1)
+    steady = acceleration[1:][(strength > 0.1) & (change < 0.05 * strength)]
+    if not len(steady) or (np.linalg.norm(steady - GRAVITY, axis=-1) < 2 * _GRAVITY_TOLERANCE).any():
+        return None
+    return (
+        f"its bodies accelerate at {_vector(np.median(steady, axis=0))} m/s^2, and none falls freely. "
+        f"Check the axes, the units and frame_rate. {_WORLD}"
+    )
+
+
+def _vector(values: Float[np.ndarray, " 3"]) -> str:
+    return f"({', '.join(f'{value:g}' for value in values.round(2) + 0.0)})"

@@ -1,0 +1,203 @@
+import gzip
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rigidformer_jax.cli.main import main
+from rigidformer_jax.data import recording_files
+from rigidformer_jax.data.dataset import available_splits, open_dataset
+from rigidformer_jax.geometry.mesh import format_obj
+from rigidformer_jax.scene.limits import MAX_BODIES, MAX_FRAMES
+from tests.recordings import COLUMNS, MESHES, assert_same, falling
+
+SCENE = falling(0)
+
+
+@pytest.fixture(autouse=True)
+def meshes_here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, mesh in MESHES.items():
+        Path(f"{name}.obj").write_bytes(format_obj(mesh))
+    Path("line.obj").write_text("".join(f"v {i} {i} 0\n" for i in range(5)))
+    Path("triangle.obj").write_text("v 0 0 0\nv 1 0 0\nv 0 1 0")
+
+
+def save(path, scene=SCENE, **changes):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    arrays = {key: getattr(scene, key) for key in COLUMNS} | changes
+    np.savez(path, **{key: value for key, value in arrays.items() if value is not None})
+
+
+def kubric(scene=SCENE, **settings):
+    instances = [
+        {key: np.asarray(getattr(scene, key))[body].item() for key in COLUMNS[2:-1]}
+        | {key: getattr(scene, key)[:, body].tolist() for key in COLUMNS[:2]}
+        for body in range(scene.num_bodies)
+    ]
+    return {"flags": {"objects_set": "clevr"}, "metadata": {"frame_rate": 240, **settings}, "instances": instances}
+
+
+def changed(key, index, value):
+    array = getattr(SCENE, key).copy()
+    array[index] = value
+    return {key: array}
+
+
+def run(*args):
+    return main(["import", *args, "--out", "out"])
+
+
+def names():
+    splits = available_splits("out", "imported")
+    return {split: [scene.name for scene in open_dataset("out", split=split).recordings] for split in splits}
+
+
+def refusal(capsys, *args):
+    assert run(*args) == 1
+    assert not Path("out").exists() and not list(Path().glob(".*"))
+    (line,) = capsys.readouterr().err.splitlines()
+    return line
+
+
+def test_scenes_of_any_length_are_divided_in_the_order_of_their_numbers(capsys):
+    scenes = [falling(i, shape=["cube"] * (1 + i % 2), frames=3 + i, frame_rate=29.97) for i in range(20)]
+    for index, scene in enumerate(scenes):
+        save(f"runs/{index}.npz", scene)
+    Path("runs/._0.npz").write_text("left by macOS")
+    assert run("runs", "runs/3.npz", "--meshes", ".") == run("runs", "--meshes", ".") == 0
+    assert names() == {"train": [str(i) for i in range(16)], "validation": ["16", "17"], "test": ["18", "19"]}
+    assert_same(open_dataset("out", split="test").recordings[1], scenes[19])
+    assert capsys.readouterr().err == ""
+
+
+def test_folders_named_after_splits_decide_and_repeated_names_stay_apart(capsys):
+    for path in ("train/a.npz", "val/a.npz", "stray.npz"):
+        save(path)
+    assert "stray.npz is in no folder" in refusal(capsys, ".")
+    assert run("train", "val") == 0
+    assert names() == {"train": ["train/a"], "validation": ["val/a"]}
+
+
+def test_one_scene_serves_all_splits_and_says_so(capsys):
+    save("a.npz", gravity=[0, 0, -9.81], shape=np.array([b"cube", b"sphere.obj"]))
+    assert run("a.npz") == 0
+    assert names() == {"train": ["a"], "validation": ["a"], "test": ["a"]}
+    assert "none is held out" in capsys.readouterr().err
+    assert "all splits hold the same scenes" in open_dataset("out", split="test").scope
+    assert run("a.npz", "--split", "test", "--dataset", "second") == 0
+    assert available_splits("out", "second") == ("test",)
+
+
+def test_movi_scenes_keep_the_benchmarks_split():
+    for seed in (4, 15, 17):
+        Path(str(seed)).mkdir()
+        Path(f"{seed}/metadata.json").write_text(json.dumps(kubric(falling(seed, frames=480), seed=seed)), "utf-8-sig")
+        Path(f"{seed}/events.json").write_text("{}")
+    assert run(".") == 0
+    assert names() == {"train": ["movi_17"], "validation": ["movi_15"], "test": ["movi_4"]}
+    assert_same(open_dataset("out", split="test").recordings[0], falling(4, frames=480))
+
+
+def test_a_real_kubric_recording(reference_data, capsys):
+    assert run(str(reference_data / "kubric"), "--meshes", str(reference_data / "kubasic"), "--split", "test") == 0
+    assert capsys.readouterr().err == ""
+    batch = open_dataset("out", split="test").window("movi_8", start=0, frames=480, stride=1)
+    assert batch["anchor_idx"][0].tolist() == [[11, 58, 12, 44], [18, 22, 26, 44], [16, 0, 5, 19]]
+    assert abs(batch["obj_positions"][..., 2][batch["valid_vtx_mask"]].min()) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("changes", "seen"),
+    [
+        ({"positions": SCENE.positions[..., [0, 2, 1]]}, "(0, -10, 0)"),
+        ({"positions": SCENE.positions * 2}, "(0, 0, -20)"),
+        ({"frame_rate": 120}, "(0, 0, -2.5)"),
+    ],
+)
+def test_other_axes_units_or_rates_get_a_warning(capsys, changes, seen):
+    save("a.npz", **changes)
+    assert run("a.npz", "--split", "test") == 0
+    assert seen in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        (changed("positions", (7, 1, 2), np.nan), "body 1: positions holds nan at frame 7"),
+        (changed("quaternions", (5, 0), np.inf), "body 0: quaternions holds inf at frame 5"),
+        (changed("quaternions", (5, 1), 0), "body 1: its quaternion at frame 5 has length 0"),
+        (changed("positions", (9, 1, 2), -3), "body 1: it is wholly under the floor at frame 9"),
+        (changed("mass", 1, 0), "body 1: its mass is 0"),
+        (changed("size", 0, -1), "body 0: its size is -1"),
+        (changed("friction", 1, np.nan), "body 1: its friction is nan"),
+        ({"shape": ["cube", "line"]}, "line.obj: its points are collinear"),
+        ({"shape": ["cube", "triangle"]}, "triangle.obj: it has 3 points"),
+        ({"shape": ["cube", "teapot"]}, "no mesh for its shape 'teapot'"),
+        ({"shape": ["cube", "../cube"]}, "body 1: its shape is '../cube'"),
+        ({"shape": [0, 1]}, "one string for each"),
+        ({"shape": np.array(["cube", None])}, "Python objects"),
+        ({"mass": [1.0]}, "mass has shape [1]"),
+        ({"mass": None}, "it lacks mass"),
+        ({"quaternions": SCENE.quaternions[1:]}, "quaternions has shape [39, 2, 4]"),
+        ({"positions": SCENE.positions[:2], "quaternions": SCENE.quaternions[:2]}, "it has 2 frames"),
+        ({"positions": np.zeros((5, 0, 3))}, "no bodies"),
+        ({"positions": np.zeros((1, MAX_BODIES + 1, 3))}, "bodies are past the limit"),
+        ({"positions": np.zeros((MAX_FRAMES + 1, 1, 3))}, "frames are past the limit"),
+        ({"frame_rate": 0}, "frame rate is 0"),
+        ({"gravity": [0, -9.81, 0]}, "gravity is (0, -9.81, 0)"),
+        ({"format_version": 2}, "format version 2"),
+    ],
+)
+def test_a_bad_npz_gets_one_message_and_leaves_nothing(capsys, changes, cause):
+    save("a_good.npz")
+    save("bad.npz", **changes)
+    line = refusal(capsys, "a_good.npz", "bad.npz")
+    assert line.startswith("error: bad.npz: ") and cause in line
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"mass": None}, "body 1: it lacks `mass`"),
+        ({"mass": "heavy"}, "body 1: mass must hold real numbers"),
+        ({"size": [1, 2, 3]}, "body 1: size has shape [3]"),
+        ({"positions": [[0, 0, 1]] * 5}, "body 1: positions has shape [5, 3]"),
+        ({"positions": [[0, 0, 1], [0]]}, "body 1: positions is not an array"),
+    ],
+)
+def test_a_bad_kubric_body_is_named(capsys, changes, cause):
+    content = kubric()
+    content["instances"][1] |= changes
+    Path("scene.json").write_text(json.dumps(content))
+    assert f"scene.json: {cause}" in refusal(capsys, "scene.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.json", json.dumps(kubric()).encode()[:-9], "not a complete JSON"),
+        ("a.json.gz", gzip.compress(json.dumps(kubric()).encode())[:-9], "not a complete JSON"),
+        ("a.json.gz", gzip.compress(b" " * 2**21), "past the limit"),
+        ("a.json", b"[1, 2]", "lacks `instances`"),
+        ("a.json", json.dumps(kubric(gravity=[0, 0, 0])).encode(), "gravity is (0, 0, 0)"),
+        ("a.npz", b"PK\3\4 cut short", "not a complete .npz"),
+        ("a.csv", b"x,y,z", "must end in"),
+    ],
+    ids=range(7),
+)
+def test_a_truncated_or_foreign_file_is_named(capsys, monkeypatch, name, content, cause):
+    monkeypatch.setattr(recording_files, "MAX_JSON_BYTES", 2**20)
+    Path(name).write_bytes(content)
+    line = refusal(capsys, name)
+    assert name in line and cause in line
+
+
+def test_inputs_that_do_not_fit_together_are_refused(capsys):
+    save("a.npz")
+    save("b.npz", frame_rate=60)
+    assert "b.npz: its frame rate is 60" in refusal(capsys, "a.npz", "b.npz")
+    assert "no such file" in refusal(capsys, "a.npz", "c.npz")
+    Path("cube.stl").touch()
+    assert "could be" in refusal(capsys, "a.npz")

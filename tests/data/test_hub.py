@@ -1,0 +1,96 @@
+import shutil
+import time
+
+import pytest
+
+from rigidformer_jax.data import hub
+from rigidformer_jax.data.dataset import available_splits, open_dataset
+from rigidformer_jax.data.splits import SEEDS
+from rigidformer_jax.errors import InputError
+from tests.hub_server import offline, serve_hub
+from tests.recordings import assert_same, official_scene, snapshot, write_official_release
+
+SHARD = "data/movi_a/test-00001-of-00002.parquet"
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    return write_official_release(tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture
+def server(release, tmp_path, monkeypatch):
+    with serve_hub(monkeypatch, tmp_path) as server:
+        server.publish_dataset(release)
+        yield server
+
+
+def test_downloads_one_dataset_without_videos_and_only_once(server, release, tmp_path):
+    out = hub.download_dataset("movi_a", tmp_path / "out")
+    dataset = open_dataset(out, split="test")
+    assert dataset.is_benchmark
+    assert dataset.fingerprint == open_dataset(release, "movi_a", split="test").fingerprint
+    assert (out / SHARD).read_bytes() == (release / SHARD).read_bytes()
+    assert (out / "assets/kubasic/cube/collision_geometry.obj").exists()
+    assert "CC BY 4.0" in (out / "data/movi_a/LICENSE.txt").read_text()
+    assert not [name for name in server.downloads if "videos" in name or "movi_b" in name]
+
+    server.files.clear()
+    before = snapshot(out)
+    assert snapshot(hub.download_dataset("movi_a", out)) == before
+    assert snapshot(hub.download_dataset("movi_a", tmp_path / "again", local_files_only=True)) == before
+
+
+@pytest.mark.parametrize("limit", [1, 3])
+def test_a_limit_keeps_the_lowest_seeds_and_skips_later_files(server, tmp_path, limit):
+    dataset = open_dataset(hub.download_dataset("movi_a", tmp_path / "out", limit_per_split=limit), split="test")
+    for recording, seed in zip(dataset.recordings, SEEDS["test"][:limit], strict=True):
+        assert_same(recording, official_scene(seed))
+    assert dataset.is_subset
+    assert (SHARD in server.downloads) == (limit > 2)
+
+
+def test_a_partial_download_by_hand_is_completed(server, release, tmp_path):
+    out = shutil.copytree(release, tmp_path / "out")
+    shutil.rmtree(out / "data/movi_b")
+    (out / SHARD).unlink()
+    for name in ("movi_b", "movi_a"):
+        hub.download_dataset(name, out)
+    assert [len(open_dataset(out, name, split="test").recordings) for name in ("movi_a", "movi_b")] == [4, 4]
+
+
+def test_a_wrong_checksum_is_named_and_a_rerun_recovers(server, release, tmp_path):
+    server.publish(hub.DATASET, SHARD, b"something else")
+    with pytest.raises(InputError, match=f"{SHARD} .* corrupt"):
+        hub.download_dataset("movi_a", tmp_path / "out")
+    with pytest.raises(InputError, match=f"{SHARD} is corrupt"):
+        hub.download_dataset("movi_a", tmp_path / "out", local_files_only=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["huggingface"]
+    server.publish_dataset(release)
+    assert len(open_dataset(hub.download_dataset("movi_a", tmp_path / "out"), split="test").recordings) == 4
+
+
+def test_a_broken_transfer_leaves_nothing_and_a_rerun_recovers(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # the client's pauses between attempts
+    server.cut_off.add(SHARD)
+    with pytest.raises(InputError, match=f"download of {SHARD} .* failed"):
+        hub.download_dataset("movi_a", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    server.cut_off.clear()
+    assert available_splits(hub.download_dataset("movi_a", tmp_path / "out"), "movi_a") == tuple(SEEDS)
+
+
+def test_weights_are_verified_on_every_use(server, tmp_path, monkeypatch):
+    server.publish(hub.MODEL, hub.WEIGHTS["movi_b"].filename, b"not the pinned file")
+    with pytest.raises(InputError, match=r"rigidformer_movib\.pth .* corrupt"):
+        hub.fetch_weights("movi_b")
+
+    server.publish_weights("movi_a", b"weights", monkeypatch)
+    with pytest.raises(InputError, match="not in the cache"):
+        hub.fetch_weights("movi_a", local_files_only=True)
+    hub.fetch_weights("movi_a").write_bytes(b"rotten")
+    with pytest.raises(InputError, match="corrupt"):
+        hub.fetch_weights("movi_a", local_files_only=True)
+    assert hub.fetch_weights("movi_a").read_bytes() == b"weights"
+    with offline(monkeypatch, tmp_path):
+        assert hub.fetch_weights("movi_a").read_bytes() == b"weights"
