@@ -42,7 +42,7 @@ class Origin:
         return self.source in ("official", "simulated")
 
     def __str__(self) -> str:
-        limit = f"; at most {self.limit_per_split} scenes a split" if self.limit_per_split else ""
+        limit = f"; limit per split {self.limit_per_split}" if self.limit_per_split else ""
         return SCOPES[self.source] + limit
 
 
