@@ -109,6 +109,8 @@ def _fetch(repository: Repository, filename: str, checksum: str | None, *, local
         raise UnavailableError(f"{state}, and the hub does not provide it ({_brief(error)}).") from None
     if not filename.startswith(kubasic.FOLDER_IN_DATASET):
         notify(f"Downloading {label}.")
+    if isinstance(cached, str):
+        Path(cached).unlink(missing_ok=True)  # Even when forced, the client leaves this link on the old content.
     try:
         path = Path(huggingface_hub.hf_hub_download(**where, force_download=is_cached))
     except Exception as error:

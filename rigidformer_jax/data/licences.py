@@ -19,6 +19,6 @@ NOTICES = {
     f"Some meshes are the user's own, under their own terms. For those that come from KuBasic:\n{_MESHES}",
     "procedural": f"Simulated by rigidformer-jax from its own shapes (MIT licence). This is not the MOVi benchmark.\n"
     f"{_RECIPE}",
-    "imported": "Imported by rigidformer-jax. The recordings and meshes keep the terms under which they were obtained.\n"
+    "imported": "Imported by rigidformer-jax. The recordings and meshes keep the terms they came with.\n"
     f"\nIf they come from HopNet or KuBasic, these apply:\n\n{_SCENES}\n{_MESHES}",
 }

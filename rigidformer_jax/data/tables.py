@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -99,13 +100,13 @@ def _reading(path: Path, columns: list[str]) -> Iterator[pa.Table]:
 
 def _recording(row: Mapping[str, pa.Scalar]) -> Recording:
     name, shape, frames = row["scene"].as_py(), tuple(row["shape"].as_py()), len(row["positions"])
-    arrays = {key: _numbers(row[key], np.float64).reshape(len(shape)) for key in PROPERTIES}
+    arrays: dict[str, Any] = {key: _numbers(row[key], np.float64).reshape(len(shape)) for key in PROPERTIES}
     for key in ("positions", "quaternions"):
         arrays[key] = _numbers(row[key], np.float32).reshape(frames, len(shape), _TRACK_WIDTHS[key])
     for key, values in arrays.items():
         if not values.size or not np.isfinite(values).all():
             raise ValueError(f"`{key}` of scene {name} is empty or not finite")
-    return Recording(name=name, shape=shape, frame_rate=float(row["frame_rate"].as_py()), **arrays)  # type: ignore[arg-type]
+    return Recording(name=name, shape=shape, frame_rate=float(row["frame_rate"].as_py()), **arrays)
 
 
 def _numbers(cell: pa.Scalar, dtype: type) -> np.ndarray:

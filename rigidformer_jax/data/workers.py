@@ -51,7 +51,7 @@ def parallel_map(
 
     with contextlib.ExitStack() as stack:
         # The stack unwinds backwards: it kills the workers, which frees the threads, and then closes the pipes.
-        pipes = stack.enter_context(contextlib.ExitStack())
+        cleanup = stack.enter_context(contextlib.ExitStack())
         threads = ThreadPoolExecutor(count)
         stack.callback(threads.shutdown, cancel_futures=True)
         for _ in range(count):
@@ -60,11 +60,15 @@ def parallel_map(
             process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True
             )
-            pipes.enter_context(contextlib.suppress(BrokenPipeError))
-            pipes.enter_context(process)
+            cleanup.callback(_close_pipes, process)
             stack.callback(process.kill)
             idle.put(process)
         yield from threads.map(ask, items)
+
+
+def _close_pipes(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(BrokenPipeError), process:  # A request may still be in the buffer.
+        pass
 
 
 def serve() -> None:

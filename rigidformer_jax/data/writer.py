@@ -103,7 +103,11 @@ class DatasetWriter:
             elif sha256(target) != files[relative]["sha256"]:
                 raise InputError(f"{target} already exists with other content. Remove it, or choose another folder.")
 
-        entry = {"origin": dataclasses.asdict(self._origin), "mesh_table": self._mesh_table, "splits": self._splits}
+        entry: dict[str, Any] = {
+            "origin": dataclasses.asdict(self._origin),
+            "mesh_table": self._mesh_table,
+            "splits": self._splits,
+        }
         if self._origin.source != "imported":
             entry["subset"] = any(self._splits.get(split, {}).get("scenes") != len(SEEDS[split]) for split in SPLITS)
         new = Manifest(old.folder, old.configs | {self._name: entry}, files)

@@ -95,6 +95,10 @@ def _read_with_trimesh(path: Path) -> Mesh:
                 faces.append(part.faces.reshape(-1, 3) + sum(map(len, vertices)))
             if isinstance(part, trimesh.Trimesh | trimesh.PointCloud):
                 vertices.append(part.vertices.reshape(-1, 3))
+            # A PLY in text that is cut short loads without complaint.
+            for element, rows in (("vertex", vertices[-1]), ("face", faces[-1])):
+                if len(rows) < part.metadata.get("_ply_raw", {}).get(element, {}).get("length", 0):
+                    raise ValueError(f"its {element} list is shorter than its header says")
     except Exception as error:  # trimesh has no exception of its own for a damaged file.
         raise InputError(f"it is damaged, or not a {path.suffix} file ({error}).") from None
     return _checked(np.concatenate(vertices), np.concatenate(faces))
