@@ -1,1 +1,36 @@
-"""RigidFormer in JAX."""
+"""RigidFormer in JAX. Names load on first use, so that importing the package costs nothing."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rigidformer_jax.api import load
+    from rigidformer_jax.data.dataset import open_dataset
+    from rigidformer_jax.dynamics.pure import Start, pure_rollout
+    from rigidformer_jax.dynamics.rollout import rollout
+    from rigidformer_jax.errors import InputError
+    from rigidformer_jax.model.trained import Model
+    from rigidformer_jax.scene.scene import Scene
+
+__all__ = ["InputError", "Model", "Scene", "Start", "load", "open_dataset", "pure_rollout", "rollout"]
+
+_MODULES = {
+    "InputError": "errors",
+    "Model": "model.trained",
+    "Scene": "scene.scene",
+    "Start": "dynamics.pure",
+    "load": "api",
+    "open_dataset": "data.dataset",
+    "pure_rollout": "dynamics.pure",
+    "rollout": "dynamics.rollout",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

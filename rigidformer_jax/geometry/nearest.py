@@ -27,7 +27,9 @@ def _squared_distances(
     return x + y + z
 
 
-def _distance_to_partners(coordinates: Float[Array, "3 tiles places"], pairs: TilePairs) -> Float[Array, "pairs places"]:
+def _distance_to_partners(
+    coordinates: Float[Array, "3 tiles places"], pairs: TilePairs
+) -> Float[Array, "pairs places"]:
     """The squared distance from each point of a pair's query to the nearest point of its partner."""
 
     def search(pair: tuple[Array, Array]) -> Array:

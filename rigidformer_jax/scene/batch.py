@@ -34,8 +34,10 @@ class Batch(NamedTuple):
     point_mask: Bool[np.ndarray, "scenes bodies points"]
 
 
-def as_batch(batch: Mapping[str, Any] | Scene | Sequence[Scene]) -> Batch:
+def as_batch(batch: Mapping[str, Any] | Scene | Sequence[Scene] | Batch) -> Batch:
     """Checks the author's fields, or lays scenes out with their bodies and points first."""
+    if isinstance(batch, Batch):
+        return batch
     if isinstance(batch, Mapping):
         return _read(batch)
     scenes = [batch] if isinstance(batch, Scene) else batch
@@ -68,7 +70,10 @@ def _read(batch: Mapping[str, Any]) -> Batch:
 
 def _fields(batch: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """The fields that are present, each with its full shape."""
-    if "format_version" in batch and (version := shaped(batch["format_version"], (), "format_version")) > FORMAT_VERSION:
+    if (
+        "format_version" in batch
+        and (version := shaped(batch["format_version"], (), "format_version")) > FORMAT_VERSION
+    ):
         raise InputError(f"format version {version} is newer than {FORMAT_VERSION}. Upgrade rigidformer-jax.")
     if missing := [name for name in _REQUIRED if name not in batch]:
         raise InputError(f"{', '.join(missing)} missing. A scene needs {', '.join(_REQUIRED)}.")

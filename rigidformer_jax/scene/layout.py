@@ -74,7 +74,9 @@ def _gather_tiles(values: Array, tiles: Array, owner: Array, number: Array) -> A
     return values[:, tiles]
 
 
-def _gather_tiles_forward(values: Array, tiles: Array, owner: Array, number: Array) -> tuple[Array, tuple[Array, Array]]:
+def _gather_tiles_forward(
+    values: Array, tiles: Array, owner: Array, number: Array
+) -> tuple[Array, tuple[Array, Array]]:
     return values[:, tiles], (owner, number)
 
 
@@ -159,7 +161,9 @@ def place(sizes: Sizes, strides: Int[np.ndarray, " scenes"], capacity: Capacity)
     return Placement(layout, slot, _filled(capacity.tiles, tile, body, len(tiles)), filling)
 
 
-def _pairs(sizes: Sizes, body: Int[np.ndarray, " real"], tile: Int[np.ndarray, " real"], capacity: Capacity) -> TilePairs:
+def _pairs(
+    sizes: Sizes, body: Int[np.ndarray, " real"], tile: Int[np.ndarray, " real"], capacity: Capacity
+) -> TilePairs:
     """Pairs each tile with those of the other bodies of its scene, in the bodies' order."""
     first_tile = starts(sizes.tiles)
     scene_start = first_tile[starts(sizes.bodies)[sizes.scene]]

@@ -51,12 +51,11 @@ def sizes_of(scenes: Sequence[Scene]) -> Sizes:
 
 
 def origin_of(scene: Scene) -> Float[np.ndarray, "3"]:
-    """A point of the floor near the scene. Only differences matter to the network, and float32 resolves them best here.
-
-    Multiples of 16 m leave scenes near the origin untouched, and so their rounding is the author's.
-    """
+    """A point of the floor near the scene. Only differences matter, and float32 resolves them best from here."""
     x, y, _ = np.mean([body.reference[body.order[0]] for body in scene.bodies], axis=0, dtype=np.float64)
-    return np.round(np.array([x, y, 0.0]) / 16) * 16
+    centre = np.array([x, y, 0.0])
+    # Points that are float32 already are not rounded a second time: near the origin they stay as they are.
+    return centre if scene.dtype == np.float64 else np.round(centre / 16) * 16
 
 
 def pack(

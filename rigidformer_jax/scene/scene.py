@@ -32,6 +32,11 @@ class Scene:
     def num_frames(self) -> int:
         return len(self.bodies[0].points)
 
+    @property
+    def dtype(self) -> np.dtype:
+        """float64 if the points were given so, otherwise float32."""
+        return np.result_type(*{body.points.dtype for body in self.bodies})
+
     @classmethod
     def from_points(
         cls,
@@ -188,7 +193,9 @@ def _first_two_frames(
     moved = positions + seconds * rates[0]
     turned = Rotation.from_rotvec(seconds * rates[1]).as_matrix() @ rotations
     # Gravity stops at the floor, so that a body which rests there does not start by sinking.
-    clearance = moved[:, 2] + [np.min(shape @ turn[2], initial=np.inf) for shape, turn in zip(shapes, turned, strict=True)]
+    clearance = moved[:, 2] + [
+        np.min(shape @ turn[2], initial=np.inf) for shape, turn in zip(shapes, turned, strict=True)
+    ]
     moved[:, 2] -= np.clip(clearance, 0, GRAVITY * seconds**2 / 2)
     return np.stack([positions, moved]), np.stack([rotations, turned])
 

@@ -1,0 +1,164 @@
+"""The one table between the author's tensor names and ours."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from rigidformer_jax.errors import InputError
+from rigidformer_jax.model.config import LAYERS, LEVELS, SCALES, NetworkConfig
+from rigidformer_jax.model.released import RigidFormer
+
+Form = Literal["same", "linear", "conv", "batched"]
+
+
+class Key(NamedTuple):
+    """One of the author's tensors, and the part of one of ours that holds it."""
+
+    theirs: str
+    ours: str
+    form: Form = "same"
+    stack: int | None = None  # its place along our first axis
+    columns: tuple[int, int, int] = (0, 1, 1)  # from and to which of how many equal parts of our last axis
+
+    def part(self, ours: np.ndarray) -> np.ndarray:
+        """A view of that part, in the author's shape."""
+        part = ours if self.stack is None else ours[self.stack]
+        first, last, parts = self.columns
+        if parts > 1:
+            part = part[..., first * part.shape[-1] // parts : last * part.shape[-1] // parts]
+        if self.form in ("linear", "conv"):
+            part = part.T
+        return part[..., None] if self.form == "conv" else part[None] if self.form == "batched" else part
+
+
+def _dense(theirs: str, ours: str, form: Form = "linear", **where: Any) -> Iterator[Key]:
+    yield Key(f"{theirs}.weight", f"{ours}.kernel", form, **where)
+    yield Key(f"{theirs}.bias", f"{ours}.bias", **where)
+
+
+def _pair(value: str, gate: str, ours: str) -> Iterator[Key]:
+    yield from _dense(value, ours, columns=(0, 1, 2))
+    yield from _dense(gate, ours, columns=(1, 2, 2))
+
+
+def _norm(theirs: str, ours: str, stack: int | None = None) -> Iterator[Key]:
+    yield Key(f"{theirs}.weight", f"{ours}.gain", stack=stack)
+
+
+def _batch_norm(theirs: str, ours: str) -> Iterator[Key]:
+    for their_name, name in {
+        "weight": "gain",
+        "bias": "bias",
+        "running_mean": "mean",
+        "running_var": "variance",
+    }.items():
+        yield Key(f"{theirs}.{their_name}", f"{ours}.{name}")
+
+
+def _film(theirs: str, ours: str) -> Iterator[Key]:
+    yield from _dense(f"{theirs}.film_net.0", f"{ours}.hidden")
+    yield from _dense(f"{theirs}.film_net.2", f"{ours}.out")
+
+
+_SELF = {
+    "q_proj": ("query_gate_key_value", (0, 2, 4)),
+    "k_proj": ("query_gate_key_value", (2, 3, 4)),
+    "v_proj": ("query_gate_key_value", (3, 4, 4)),
+}
+_CROSS = {"q_proj": ("query_gate", (0, 1, 1)), "k_proj": ("key_value", (0, 1, 2)), "v_proj": ("key_value", (1, 2, 2))}
+
+
+def _attention(theirs: str, ours: str, projections: Mapping[str, Any], stack: int | None = None) -> Iterator[Key]:
+    for their_name, (name, columns) in projections.items():
+        yield from _dense(f"{theirs}.{their_name}", f"{ours}.{name}", stack=stack, columns=columns)
+    yield from _dense(f"{theirs}.out_proj", f"{ours}.out", stack=stack)
+    yield from _norm(f"{theirs}.q_norm", f"{ours}.query_norm", stack)
+    yield from _norm(f"{theirs}.k_norm", f"{ours}.key_norm", stack)
+    yield Key(f"{theirs}.rope3d.freqs", "frequencies")
+
+
+def _encoder() -> Iterator[Key]:
+    theirs = "shared_obj_encoder"
+    for i in range(4):
+        yield Key(f"{theirs}.conv{i + 1}.weight", f"encoder.trunk_dense.{i}.kernel", "conv")
+        yield from _batch_norm(f"{theirs}.bn{i + 1}", f"encoder.trunk_norm.{i}")
+    yield Key(f"{theirs}.conv5.weight", "encoder.wide.dense.kernel", "conv")
+    yield from _batch_norm(f"{theirs}.bn5", "encoder.wide.norm")
+    for i in range(LEVELS):
+        yield from _dense(f"{theirs}.hierarchical_layers.{i}.0", f"encoder.wide.level_dense.{i}", "conv")
+        yield from _batch_norm(f"{theirs}.hierarchical_layers.{i}.1", f"encoder.wide.level_norm.{i}")
+    yield from _dense(f"{theirs}.hierarchical_proj.0", "encoder.pooled_hidden")
+    yield from _dense(f"{theirs}.hierarchical_proj.3", "encoder.latent")
+    yield from _dense("obj_feature_proj", "encoder.token")
+    yield from _film("encoder_film", "encoder.film")
+    yield Key("avp.log_sigma", "encoder.log_sigma")
+    yield from _dense("avp.proj.0", "encoder.anchor_hidden")
+    yield from _dense("avp.proj.2", "encoder.anchor_out")
+
+
+def _decoder() -> Iterator[Key]:
+    yield Key("decoder.register_tokens", "decoder.registers", "batched")
+    for i in range(LAYERS):
+        layer = f"decoder.layers.{i}"
+        yield from _norm(f"{layer}.obj_norm0", f"{layer}.attention_norm")
+        yield from _attention(f"{layer}.obj_self_attn", f"{layer}.attention", _SELF)
+        yield from _film(f"{layer}.layer_film", f"{layer}.film")
+        yield from _norm(f"{layer}.obs_norm2", f"{layer}.feedforward_norm")
+        yield from _pair(f"{layer}.obs_ffn.fc1", f"{layer}.obs_ffn.fc1_gate", f"{layer}.value_gate")
+        yield from _dense(f"{layer}.obs_ffn.fc2", f"{layer}.out")
+    for i in range(1, LAYERS):
+        yield Key(f"decoder.attn_res_queries.{i}", "decoder.mix_queries", stack=i - 1)
+    yield from _norm("decoder.attn_res_key_norm", "decoder.mix_norm")
+    yield from _norm("decoder.obs_norm", "decoder.out_norm")
+
+
+_SCALE_NORMS = {
+    "kv_in_norms": "memory_norm",
+    "query_in_norms": "to_bodies_in",
+    "post_attn_norms": "to_bodies_out",
+    "self_attn_in_norms": "within_body_in",
+    "self_attn_post_norms": "within_body_out",
+    "cross_obj_in_norms": "to_anchors_in",
+    "cross_obj_post_norms": "to_anchors_out",
+}
+
+
+def _predictor() -> Iterator[Key]:
+    yield from _dense("predictor.query_proj", "predictor.query")
+    for i in range(SCALES):
+        yield from _dense(f"predictor.scale_projections.{i}", "predictor.scales.memory", stack=i)
+        yield from _attention(f"predictor.cross_attentions.{i}", "predictor.scales.to_bodies", _CROSS, i)
+        yield from _attention(f"predictor.self_attentions.{i}", "predictor.scales.within_body", _SELF, i)
+        yield from _attention(f"predictor.cross_obj_self_attentions.{i}", "predictor.scales.to_anchors", _SELF, i)
+        for theirs, ours in _SCALE_NORMS.items():
+            yield from _norm(f"predictor.{theirs}.{i}", f"predictor.scales.{ours}", i)
+    yield from _dense("predictor.ref_pose_proj", "predictor.reference")
+    yield from _norm("predictor.fusion_norm1", "predictor.fusion_norm")
+    yield from _pair("predictor.fusion_w1", "predictor.fusion_g1", "predictor.fusion")
+    yield from _norm("predictor.fusion_norm2", "predictor.hidden_norm")
+    yield from _pair("predictor.fusion_w2", "predictor.fusion_g2", "predictor.hidden")
+    yield from _dense("predictor.fusion_out", "predictor.out")
+
+
+KEYS = (*_encoder(), *_decoder(), *_predictor())
+
+
+def to_theirs(tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Our tensors, or some of them, under the author's names and in the author's shapes."""
+    arrays = {name: np.asarray(tensor) for name, tensor in tensors.items()}
+    return {key.theirs: key.part(arrays[key.ours]) for key in KEYS if key.ours in arrays}
+
+
+def to_ours(state: Mapping[str, np.ndarray], config: NetworkConfig) -> dict[str, np.ndarray]:
+    """The author's live tensors as ours. All must be there, in their shapes."""
+    tensors = {name: np.zeros(tensor.shape, np.float32) for name, tensor in RigidFormer(config).tensors().items()}
+    for key in KEYS:
+        key.part(tensors[key.ours])[...] = state[key.theirs]
+    # Only the rotary frequencies stand many times in the author's file and once in ours.
+    for key in KEYS:
+        if key.ours == "frequencies" and not np.array_equal(state[key.theirs], tensors[key.ours]):
+            raise InputError(
+                f"{key.theirs} differs from the last block's, but all blocks must share their frequencies."
+            )
+    return tensors

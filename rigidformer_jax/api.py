@@ -1,0 +1,46 @@
+"""Finds weights by file, run folder or name."""
+
+import dataclasses
+from pathlib import Path
+from typing import Literal
+
+from rigidformer_jax.errors import InputError
+from rigidformer_jax.files import PathLike
+from rigidformer_jax.model.precision import Precision, resolve
+from rigidformer_jax.model.trained import Model
+from rigidformer_jax.weights import load_weights
+
+OFFICIAL = ("movi_a", "movi_b", "movi_sphere")
+
+
+def load(source: PathLike, *, precision: Precision = "high", weights: Literal["ema", "raw"] | None = None) -> Model:
+    """Loads a `.safetensors` or `.pth` file, a run folder, or the official `movi_a`, `movi_b` or `movi_sphere`.
+
+    `weights` chooses from a source that holds both kinds. A run folder gives its latest EMA by default.
+    """
+    resolve(precision)
+    if weights not in (None, "ema", "raw"):
+        raise InputError(f"weights is {weights!r}, but it must be 'ema' or 'raw'.")
+    return dataclasses.replace(_find(source, weights), precision=precision)
+
+
+def _find(source: PathLike, weights: Literal["ema", "raw"] | None) -> Model:
+    # A name wins over a folder of that name, which `./movi_a` still reaches.
+    if source in OFFICIAL:
+        from rigidformer_jax.data.hub import fetch_weights
+
+        source = fetch_weights(str(source))
+    path = Path(source)
+    if path.is_dir():
+        from rigidformer_jax.training.export import read_model
+
+        return read_model(path, weights or "ema")
+    if not path.exists():
+        raise InputError(f"{source}: no such file or run folder, and not one of the names {', '.join(OFFICIAL)}.")
+    if path.suffix in (".pth", ".pt"):
+        from porting.cache import converted
+
+        return load_weights(converted(path, weights))
+    if weights is not None:
+        raise InputError(f"{source} holds one set of weights, so there is no choice of {weights!r}.")
+    return load_weights(path)

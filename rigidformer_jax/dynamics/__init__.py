@@ -1,0 +1,1 @@
+"""From accelerations to motion: one step, and many."""

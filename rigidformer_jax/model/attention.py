@@ -1,0 +1,134 @@
+"""Gated attention with rotary positions in three dimensions."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float
+
+from rigidformer_jax.model.config import NetworkConfig
+from rigidformer_jax.model.layers import Dense, RMSNorm, Rng, Stack
+from rigidformer_jax.model.mode import Mode
+from rigidformer_jax.model.precision import einsum, narrow, widen
+
+# Up to this many keys, products are cheaper elementwise than as a batch of tiny matrices.
+_FEW_KEYS = 4
+# Longer groups attend in blocks of queries, which bounds the memory that their scores take.
+_QUERIES_AT_ONCE = 1024
+
+
+class Rope(NamedTuple):
+    """Turns neighbouring channels of each head by angles proportional to x, y and z."""
+
+    cos: Float[Array, "... rows 1 d"]
+    sin: Float[Array, "... rows 1 d"]
+
+    @classmethod
+    def at(cls, positions: Float[Array, "... rows 3"], frequencies: Float[Array, " F"], head_width: int) -> "Rope":
+        angles = (positions[..., None] * frequencies).reshape(*positions.shape[:-1], 1, -1)
+        angles = jnp.pad(angles, [(0, 0)] * (angles.ndim - 1) + [(0, head_width // 2 - angles.shape[-1])])
+        signed = jnp.stack([-angles, angles], axis=-1).reshape(*angles.shape[:-1], head_width)
+        # Without the barrier, every head of every block would compute these again.
+        return cls(*jax.lax.optimization_barrier((jnp.cos(signed), jnp.sin(signed))))
+
+    def __call__(self, x: Float[Array, "... rows H d"]) -> Float[Array, "... rows H d"]:
+        swapped = x.reshape(*x.shape[:-1], -1, 2)[..., ::-1].reshape(x.shape)
+        return x * self.cos + swapped * self.sin
+
+
+class _Attention(nnx.Module):
+    def __init__(self, config: NetworkConfig, rng: Rng, stack: Stack) -> None:
+        self.heads = config.heads
+        self.query_norm = RMSNorm(config.head_width, stack)
+        self.key_norm = RMSNorm(config.head_width, stack)
+        self.out = Dense.new(config.token_width, config.token_width, rng, stack)
+
+    def _attend(
+        self, projected: list[Array], query_rope: Rope, key_rope: Rope, mask: Bool[Array, "G q k"] | None, mode: Mode
+    ) -> Float[Array, "... q D"]:
+        query, gate, key, value = (x.reshape(*x.shape[:-1], self.heads, -1) for x in projected)
+        query = narrow(query_rope(self.query_norm(query)), mode.precision)
+        key = narrow(key_rope(self.key_norm(key)), mode.precision)
+        gated = _mix_in_blocks(query, key, value, mask, mode) * nnx.sigmoid(gate)
+        return self.out(gated.reshape(projected[0].shape), mode)
+
+
+class SelfAttention(_Attention):
+    def __init__(self, config: NetworkConfig, rng: Rng, stack: Stack = ()) -> None:
+        super().__init__(config, rng, stack)
+        self.query_gate_key_value = Dense.new(config.token_width, 4 * config.token_width, rng, stack)
+
+    def __call__(
+        self,
+        x: Float[Array, "... rows D"],
+        rope: Rope,
+        mask: Bool[Array, "G rows rows"] | None,
+        mode: Mode,
+        *,
+        first_query: int = 0,
+    ) -> Float[Array, "... rows-first_query D"]:
+        """Rows before `first_query` serve only as keys and values."""
+        query, gate, key, value = jnp.split(self.query_gate_key_value(x, mode), 4, axis=-1)
+        projected = [query[..., first_query:, :], gate[..., first_query:, :], key, value]
+        query_rope = Rope(*(table[..., first_query:, :, :] for table in rope))
+        return self._attend(projected, query_rope, rope, None if mask is None else mask[:, first_query:], mode)
+
+
+class CrossAttention(_Attention):
+    def __init__(self, config: NetworkConfig, rng: Rng, stack: Stack = ()) -> None:
+        super().__init__(config, rng, stack)
+        self.query_gate = Dense.new(config.token_width, 2 * config.token_width, rng, stack)
+        self.key_value = Dense.new(config.token_width, 2 * config.token_width, rng, stack)
+
+    def __call__(
+        self,
+        x: Float[Array, "... q D"],
+        memory: Float[Array, "... k D"],
+        rope: Rope,
+        memory_rope: Rope,
+        mask: Bool[Array, "G q k"],
+        mode: Mode,
+    ) -> Float[Array, "... q D"]:
+        projected = jnp.split(self.query_gate(x, mode), 2, axis=-1) + jnp.split(
+            self.key_value(memory, mode), 2, axis=-1
+        )
+        return self._attend(projected, rope, memory_rope, mask, mode)
+
+
+def same_scene(queries: Array, keys: Array) -> Bool[Array, "G q k"]:
+    """Lets rows see those of their own scene. Spare rows see each other, so that no softmax is empty."""
+    return queries[:, :, None] == keys[:, None, :]
+
+
+def _mix(
+    query: Float[Array, "... q H d"],
+    key: Float[Array, "... k H d"],
+    value: Float[Array, "... k H d"],
+    mask: Bool[Array, "G q k"] | None,
+    mode: Mode,
+) -> Float[Array, "... q H d"]:
+    scale = query.shape[-1] ** -0.5
+    if mask is None and key.shape[-3] <= _FEW_KEYS:
+        scores = jnp.sum(widen(query)[..., :, None, :, :] * widen(key)[..., None, :, :, :], axis=-1)
+        weights = mode.dropout(nnx.softmax(scores * scale, axis=-2))
+        terms = [weights[..., k, :, None] * value[..., None, k, :, :] for k in range(key.shape[-3])]
+        return narrow(sum(terms[1:], terms[0]), mode.precision)
+    scores = widen(einsum("...qhd,...khd->...hqk", query, key, mode.precision)) * scale
+    if mask is not None:
+        scores = jnp.where(mask[:, None], scores, -jnp.inf)
+    return einsum("...hqk,...khd->...qhd", mode.dropout(nnx.softmax(scores)), value, mode.precision)
+
+
+def _mix_in_blocks(query: Array, key: Array, value: Array, mask: Array | None, mode: Mode) -> Array:
+    rows = query.shape[-3]
+    # A loop would draw the same dropout mask for every block.
+    if rows <= _QUERIES_AT_ONCE or mask is None or mode.dropout_rate:
+        return _mix(query, key, value, mask, mode)
+
+    @jax.checkpoint
+    def one_row(row: tuple[Array, Array]) -> Array:
+        return _mix(row[0][..., None, :, :], key, value, row[1][:, None], mode)[..., 0, :, :]
+
+    mixed = jax.lax.map(one_row, (jnp.moveaxis(query, -3, 0), jnp.moveaxis(mask, 1, 0)), batch_size=_QUERIES_AT_ONCE)
+    return jnp.moveaxis(mixed, 0, -3)

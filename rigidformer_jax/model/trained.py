@@ -1,0 +1,63 @@
+"""A network together with what it was trained for."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from rigidformer_jax.errors import InputError
+from rigidformer_jax.model.folding import fold
+from rigidformer_jax.model.network import Network
+from rigidformer_jax.model.precision import Precision, resolve
+from rigidformer_jax.model.released import RigidFormer
+
+NETWORKS: Mapping[str, type[Network]] = {network.kind: network for network in (RigidFormer,)}
+
+
+_STATIC = {"static": True}
+
+
+def settings_of(network: Network) -> dict[str, Any]:
+    """The network's kind and config, as a config's `model` section has them."""
+    return {"kind": network.kind, **dataclasses.asdict(network.config)}
+
+
+def read_settings(settings: Mapping[str, Any]) -> tuple[type[Network], Any]:
+    """The class and the config that `settings_of` describes."""
+    fields = dict(settings)
+    kind = fields.pop("kind", None)
+    if kind not in NETWORKS:
+        raise InputError(f"model.kind is {kind!r}, but it must be one of {', '.join(NETWORKS)}.")
+    known = {field.name for field in dataclasses.fields(NETWORKS[kind].config_type)}
+    if unknown := sorted(fields.keys() - known):
+        raise InputError(f"a {kind} network has no setting {', '.join(unknown)}.")
+    return NETWORKS[kind], NETWORKS[kind].config_type(**fields)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Model:
+    """A pytree whose leaves are the weights."""
+
+    network: Network = dataclasses.field(repr=False)
+    strides: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
+    frame_rate: float = dataclasses.field(metadata=_STATIC)
+    source: str = dataclasses.field(metadata=_STATIC)  # where the weights came from, in words
+    precision: Precision = dataclasses.field(default="high", metadata=_STATIC)
+
+    @functools.cached_property
+    def folded(self) -> Network:
+        return fold(self.network, resolve(self.precision))
+
+    def check_timing(self, stride: int, frame_rate: float) -> None:
+        """The time step lives in the weights, so any other would give wrong motion."""
+        strides = ", ".join(map(str, self.strides))
+        if frame_rate != self.frame_rate:
+            raise InputError(
+                f"its frame rate is {frame_rate:g} Hz, but the weights were trained for {self.frame_rate:g} Hz. "
+                f"Give frames that are a stride of {strides} apart at that rate."
+            )
+        if stride not in self.strides:
+            raise InputError(f"its stride is {stride}, but the weights were trained for {strides}.")

@@ -1,0 +1,40 @@
+"""The author's loss: each anchor's error after one step from the true frames."""
+
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from rigidformer_jax.dynamics.step import integrate
+from rigidformer_jax.model.mode import Mode
+from rigidformer_jax.scene.checks import ANCHORS
+from rigidformer_jax.scene.packed import Bodies
+
+_WEIGHTS = {"position_free": 10, "position_rigid": 10, "acceleration_free": 1, "acceleration_rigid": 1}
+
+
+def anchor_mean(values: Float[Array, "T O 4"], bodies: Bodies, mode: Mode) -> Float[Array, ""]:
+    """This device's share of the mean over the real anchors of the global batch."""
+    real = bodies.layout.real
+    return jnp.where(real[:, None], values, 0).sum() / mode.sum_over_devices(len(values) * ANCHORS * real.sum())
+
+
+def anchor_losses(
+    acceleration: Float[Array, "T O 4 3"], bodies: Bodies, frames: Float[Array, "T+2 K P 3"], mode: Mode
+) -> dict[str, Float[Array, ""]]:
+    """The four terms, before and after the rigid fit, and their weighted sum `loss`. The floor's lift is in none."""
+    motion = integrate(bodies, acceleration, frames[:-2], frames[1:-1])
+    anchors = bodies.layout.at_anchors(frames)
+    previous, current, following = anchors[:-2], anchors[1:-1], anchors[2:]
+    squared_stride = bodies.layout.body_stride[:, None, None] ** 2
+    true_change = following - 2 * current + previous
+    errors = {
+        "position_free": motion.free_anchors - following,
+        "position_rigid": motion.rigid_anchors - following,
+        "acceleration_free": squared_stride * acceleration - true_change,
+        "acceleration_rigid": motion.rigid_anchors - 2 * current + previous - true_change,
+    }
+    terms = {
+        name: anchor_mean(optax.huber_loss(error / squared_stride).sum(axis=-1), bodies, mode)
+        for name, error in errors.items()
+    }
+    return terms | {"loss": jnp.sum(jnp.stack([_WEIGHTS[name] * term for name, term in terms.items()]))}

@@ -1,0 +1,131 @@
+"""Starts or continues a training run."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from rigidformer_jax.data.dataset import Dataset, available_splits, open_dataset
+from rigidformer_jax.data.sources import find_or_fetch
+from rigidformer_jax.errors import InputError
+from rigidformer_jax.evaluation.selection import selection_score
+from rigidformer_jax.model.network import Tensors
+from rigidformer_jax.model.trained import Model, settings_of
+from rigidformer_jax.training.capacities import plan_capacities
+from rigidformer_jax.training.devices import Devices, OutOfMemory, is_primary, together
+from rigidformer_jax.training.feed import Feed
+from rigidformer_jax.training.keeper import Keeper, RunSettings
+from rigidformer_jax.training.loop import Loop, Outcome
+from rigidformer_jax.training.progress import Display
+from rigidformer_jax.training.recipe import check_config, make_sampler, make_trainer
+from rigidformer_jax.training.run_folder import RunFolder
+from rigidformer_jax.training.update import State, Trainer
+
+
+def train(config: ConfigDict, workdir: Path, *, load: Callable[[str], Model], stop_after: int | None = None) -> Outcome:
+    """Trains until the recipe's end, or until the run has done `stop_after` updates. `load` reads `config.init_from`."""
+    check_config(config)
+    settings, folder = RunSettings(**config.run), RunFolder(workdir)
+    with contextlib.ExitStack() as stack:
+        with together():
+            if is_primary():
+                stack.enter_context(folder.locked())
+            done = max(folder.latest.updates(), default=0)
+            initial = _initial(config, load) if config.init_from and not done else None
+            model = _model_settings(config, folder, initial)
+            dataset, validation = _datasets(config)
+            sampler = make_sampler(config, dataset)
+            if is_primary():
+                folder.begin(_description(config, model, dataset, validation))
+
+        per_epoch = config.training.updates_per_epoch or sampler.updates_per_epoch
+        total = config.training.epochs * per_epoch
+        updates = range(done, total if stop_after is None else min(total, stop_after))
+        if not updates:
+            return Outcome(done)
+        trainer = make_trainer(config, model, updates_per_epoch=per_epoch)
+        devices = Devices(trainer)
+
+        def validate_at(update: int) -> bool:
+            every = settings.validate_every_epochs * per_epoch
+            return validation is not None and every > 0 and (update % every == 0 or update == total)
+
+        def validate(ema: Tensors) -> float:
+            assert validation is not None
+            network = trainer.kind.of(trainer.network_config, ema)
+            return selection_score(Model(network, config.windows.strides, dataset.frame_rate, "training"), validation)
+
+        try:
+            with together():
+                display = stack.enter_context(Display(config, dataset, updates, devices=devices.count))
+                state = devices.replicate(_restored(trainer, folder, done) if done else _fresh(trainer, initial))
+                capacities = plan_capacities(sampler, devices=devices.count, most=config.training.capacities)
+                feed = Feed(sampler, capacities, devices, state)
+                feed.wait_for_compilation()
+                keeper = Keeper(folder, settings, updates=done) if is_primary() else None
+            with together():
+                loop = Loop(devices, feed, keeper, settings.checkpoint_every, validate_at, validate, display.show)
+                return loop.run(state, updates)
+        except (OutOfMemory, jax.errors.JaxRuntimeError) as error:
+            if not isinstance(error, OutOfMemory) and "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise InputError(
+                f"the batch does not fit in memory: {str(error).splitlines()[0]}.\nUse more devices, or a smaller "
+                f"batch, such as --config.training.batch_size={max(1, config.training.batch_size // 4)}."
+            ) from None
+
+
+def _initial(config: ConfigDict, load: Callable[[str], Model]) -> Model:
+    initial = load(config.init_from)
+    if initial.network.kind != config.model.kind:
+        raise InputError(
+            f"{config.init_from} is a {initial.network.kind} network, but this config trains a {config.model.kind} one."
+        )
+    return initial
+
+
+def _model_settings(config: ConfigDict, folder: RunFolder, initial: Model | None) -> dict[str, Any]:
+    """A fine-tuned network has the widths of the weights that it started from, whatever the config says."""
+    if initial is not None:
+        return settings_of(initial.network)
+    return folder.description()["model"] if config.init_from else config.model.to_dict()
+
+
+def _datasets(config: ConfigDict) -> tuple[Dataset, Dataset | None]:
+    """The training scenes, and the validation scenes if there are any. The test scenes are never opened."""
+    data = config.data
+    folder = find_or_fetch(data.name, source=data.source, folder=data.dir or None, limit_per_split=data.limit or None)
+    has_validation = "validation" in available_splits(folder, data.name)
+    validation = open_dataset(folder, data.name, split="validation") if has_validation else None
+    return open_dataset(folder, data.name, split="train"), validation
+
+
+def _description(
+    config: ConfigDict, model: dict[str, Any], dataset: Dataset, validation: Dataset | None
+) -> dict[str, Any]:
+    return {
+        "config": config.to_dict(),
+        "model": model,
+        "dataset": {"train": dataset.fingerprint, "validation": validation.fingerprint if validation else None},
+        "scope": dataset.scope,
+        "frame_rate": dataset.frame_rate,
+    }
+
+
+def _fresh(trainer: Trainer, initial: Model | None) -> State:
+    network = initial.network if initial else trainer.kind(trainer.network_config, np.random.default_rng(trainer.seed))
+    return trainer.start(network.tensors())
+
+
+def _restored(trainer: Trainer, folder: RunFolder, update: int) -> State:
+    like = trainer.start(trainer.kind(trainer.network_config).tensors())
+    return like._replace(
+        updates=np.int32(update),  # type: ignore[arg-type]
+        weights=folder.latest.restore(update, "raw", like.weights),
+        ema=folder.latest.restore(update, "ema", like.ema),
+        optimizer=folder.latest.restore(update, "optimizer", like.optimizer),
+    )
