@@ -1,0 +1,28 @@
+"""Converts each `.pth` file once."""
+
+from pathlib import Path
+
+import filelock
+
+from porting.checkpoint import Choice, read_checkpoint
+from rigidformer_jax.errors import InputError
+from rigidformer_jax.files import PathLike, cache_dir, sha256
+from rigidformer_jax.weights import FORMAT_VERSION, save_weights
+
+
+def converted(path: PathLike, weights: Choice = None) -> Path:
+    """The cached `.safetensors` file for this content. Once it exists, torch is not needed."""
+    if not Path(path).is_file():
+        raise InputError(f"{path}: no such file.")
+    digest = sha256(path)
+    target = cache_dir() / "converted" / f"{digest}-{weights or 'only'}-v{FORMAT_VERSION}.safetensors"
+    if not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(target.with_suffix(".lock")):
+            if not target.exists():
+                model = read_checkpoint(path, weights).model
+                # A trainer replaces its `latest.pth` as it runs, and the new weights must not get the old key.
+                if sha256(path) != digest:
+                    raise InputError(f"{path} changed while it was being read. Try again.")
+                save_weights(model, target)
+    return target

@@ -1,0 +1,139 @@
+"""Reads and writes the author's `.pth` files."""
+
+import math
+import pickle
+import re
+import threading
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from porting.settings import author_config, read_config
+from porting.state import network_of, state_of
+from rigidformer_jax.errors import InputError, naming, require
+from rigidformer_jax.files import PathLike, atomic, sha256
+from rigidformer_jax.model.released import RigidFormer
+from rigidformer_jax.model.trained import Model
+
+Choice = Literal["ema", "raw"] | None
+
+SUFFIXES = (".pth", ".pt")
+AUTHOR_FRAME_RATE = 240.0
+# The author's config has no place for a frame rate. Its code passes over this top-level entry.
+_OURS = "rigidformer_jax"
+# Torch keeps one list of allowed types for the whole process.
+_LOADING = threading.Lock()
+
+
+class Checkpoint(NamedTuple):
+    """One set of weights, in our form and in the author's."""
+
+    model: Model
+    config: Mapping[str, Any]
+    state: Mapping[str, np.ndarray]
+
+
+def as_checkpoint(model: Model) -> Checkpoint:
+    network = model.network
+    if not isinstance(network, RigidFormer):
+        raise InputError(f"this is a {network.kind} network, and only the released one exists in the author's code.")
+    return Checkpoint(model, author_config(network.config, model.strides), state_of(network))
+
+
+def write_checkpoint(checkpoint: Checkpoint, path: PathLike) -> None:
+    """Writes a new file in the form of the released ones."""
+    torch = require("torch", extra="porting")
+    content = {
+        "model_state_dict": {key: torch.from_numpy(np.array(x, order="C")) for key, x in checkpoint.state.items()},
+        "config": checkpoint.config,
+        _OURS: {"frame_rate": float(checkpoint.model.frame_rate), "source": checkpoint.model.source},
+    }
+    with atomic(path) as scratch, scratch.open("wb") as file:
+        torch.save(content, file)
+
+
+def read_checkpoint(path: PathLike, weights: Choice = None) -> Checkpoint:
+    """Reads a released, averaged or training checkpoint. `weights` chooses from one that holds both kinds."""
+    with naming(path):
+        content = _unpickle(path)
+        if not isinstance(content, Mapping) or not isinstance(content.get("model_state_dict"), Mapping):
+            raise InputError("not a checkpoint of RigidFormer: it has no model_state_dict.")
+        if not isinstance(content.get("config"), Mapping):
+            raise InputError("it has no config, and the tensors alone do not say which function they belong to.")
+        network_config, strides = read_config(content["config"])
+        tensors, kind = _choose(content, weights, path)
+        state = _arrays(tensors)
+        source = f"{f'the {kind} weights of ' if kind else ''}the torch checkpoint with SHA-256 {sha256(path)}"
+        model = Model(network_of(state, network_config), strides, *_origin(content, source))
+        return Checkpoint(model, content["config"], state)
+
+
+def _unpickle(path: PathLike) -> Any:
+    torch = require("torch", extra="porting")
+    scalar = np.float64().__reduce__()[0]
+    numbers = [type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]]
+    try:
+        # NumPy 1 wrote its scalars under another module's name.
+        with (
+            _LOADING,
+            torch.serialization.safe_globals([scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *numbers]),
+        ):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except FileNotFoundError:
+        raise InputError("no such file.") from None
+    except (PermissionError, IsADirectoryError) as error:
+        raise InputError(f"cannot be read: {error.strerror}.") from None
+    except pickle.UnpicklingError as error:
+        # Torch's own message advises switching the protection off.
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        what = named[1] if named else "something other than tensors and plain values"
+        raise InputError(f"it holds {what}, which is not loaded because that could run code from the file.") from None
+    except Exception:  # A damaged archive fails in whatever way its bytes lead to.
+        raise InputError("not a complete torch checkpoint.") from None
+
+
+def _choose(content: Mapping[str, Any], weights: Choice, path: PathLike) -> tuple[Any, Choice]:
+    if weights not in (None, "ema", "raw"):
+        raise InputError(f"weights is {weights!r}, but it must be 'ema' or 'raw'.")
+    if content.get("ema_state_dict") is not None:
+        if weights is None:
+            raise InputError(
+                "it holds both raw and averaged (EMA) weights. Choose with\n"
+                f"  rigidformer-jax convert {path} OUT.safetensors --weights ema\n"
+                "or `--weights raw`, and use that file. In Python, pass weights='ema' or weights='raw'."
+            )
+        return content["ema_state_dict" if weights == "ema" else "model_state_dict"], weights
+    kind: Choice = "ema" if "ema_decay" in content else "raw" if "optimizer_state_dict" in content else None
+    if weights not in (None, kind):
+        held = f"only {kind} weights" if kind else "one set of weights"
+        raise InputError(f"it holds {held}, so there is no choice of {weights!r}.")
+    return content["model_state_dict"], kind
+
+
+def _arrays(tensors: Any) -> dict[str, np.ndarray]:
+    torch = require("torch", extra="porting")
+    if not isinstance(tensors, Mapping):
+        raise InputError("its weights are not a dict of tensors.")
+    state = {}
+    for stored, tensor in tensors.items():
+        key = str(stored).replace("_orig_mod.", "").removeprefix("module.")
+        if key in state:
+            raise InputError(f"tensor {key} is there twice, once as {stored}.")
+        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_meta:
+            raise InputError(f"{key} is not a dense tensor with values.")
+        counter = key.endswith("num_batches_tracked")
+        # Float32 holds the two half formats exactly.
+        if tensor.dtype not in ((torch.int64,) if counter else (torch.float32, torch.float16, torch.bfloat16)):
+            raise InputError(f"tensor {key} is {tensor.dtype}, not {torch.int64 if counter else torch.float32}.")
+        state[key] = (tensor if counter else tensor.detach().float()).numpy()
+    return state
+
+
+def _origin(content: Mapping[str, Any], source: str) -> tuple[float, str]:
+    match content.get(_OURS):
+        case None:
+            return AUTHOR_FRAME_RATE, source
+        case {"frame_rate": float(frame_rate), "source": str(first_source)} if 0 < frame_rate < math.inf:
+            return frame_rate, first_source
+    raise InputError(f"its {_OURS} entry, which gives the frame rate, is damaged.")
