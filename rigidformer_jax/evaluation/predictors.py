@@ -1,0 +1,59 @@
+"""What can be scored: a model's rollout, and free flight."""
+
+import numpy as np
+from jaxtyping import Float
+from scipy.spatial.transform import Rotation
+
+from rigidformer_jax.data.dataset import Dataset
+from rigidformer_jax.dynamics.rollout import Diverged, rollout
+from rigidformer_jax.dynamics.trajectory import Trajectory
+from rigidformer_jax.engines.recording import GRAVITY, rotation_matrix
+from rigidformer_jax.evaluation.metrics import conjugate, product
+from rigidformer_jax.evaluation.protocol import Poses, Trial
+from rigidformer_jax.model.trained import Model
+from rigidformer_jax.scene.batch import Batch, as_batch
+from rigidformer_jax.scene.body import Body
+from rigidformer_jax.scene.scene import Scene
+
+
+def warmup_batch(dataset: Dataset, trial: Trial) -> Batch:
+    """The frames that the model is given, with the scene's frame 0 as the reference."""
+    frames = [entry * trial.stride for entry in range(trial.warmup)]
+    scenes = []
+    for index, recording in zip(trial.scenes, trial.recordings, strict=True):
+        positions = recording.positions[frames].astype(np.float64)
+        rotations = rotation_matrix(recording.quaternions[frames])
+        properties = np.stack([recording.mass, recording.friction, recording.restitution], axis=-1)
+        bodies = []
+        for body, (shape, order) in enumerate(zip(recording.shape, dataset.point_orders[index], strict=True)):
+            points = recording.world_points(body, dataset.meshes[shape], frames)
+            # Not through `make_body`: posed meshes are rigid already, and it refuses anchors that training accepts.
+            poses = positions[:, body], rotations[:, body]
+            bodies.append(Body(points, points, points[0], order, *poses, properties[body]))
+        scenes.append(Scene(tuple(bodies), trial.stride, recording.frame_rate))
+    return as_batch(scenes)
+
+
+def model_poses(model: Model, dataset: Dataset, trial: Trial) -> Poses:
+    trajectory = rollout(model, warmup_batch(dataset, trial), trial.num_entries)
+    return Poses(in_one_list(trajectory, "positions"), in_one_list(trajectory, "quaternions"))
+
+
+def in_one_list(trajectory: Trajectory, key: str) -> Float[np.ndarray, "entries bodies n"]:
+    values = trajectory[key].swapaxes(0, 1)[:, trajectory.valid_obj_mask]
+    if not np.isfinite(values).all():
+        raise Diverged(f"the rollout's {key} are not finite: the weights cannot handle this input.")
+    return values
+
+
+def free_flight(trial: Trial) -> Poses:
+    """Each body keeps the velocity and the spin of the warm-up's last step, and falls. Nothing stops it."""
+    positions, quaternions = (track[: trial.warmup] for track in trial.truth)
+    steps = np.arange(1, trial.num_entries - trial.warmup + 1)[:, None, None]
+    fall = np.array(GRAVITY) * (trial.stride / trial.recordings[0].frame_rate) ** 2
+    # The closed form of p_next = 2 p - p_prev + fall.
+    flown = positions[-1] + steps * (positions[-1] - positions[-2]) + steps * (steps + 1) / 2 * fall
+
+    spin = Rotation.from_quat(product(quaternions[-1], conjugate(quaternions[-2])), scalar_first=True).as_rotvec()
+    turns = Rotation.from_rotvec(steps * spin).as_quat(scalar_first=True)
+    return Poses(np.concatenate([positions, flown]), np.concatenate([quaternions, product(turns, quaternions[-1])]))

@@ -1,0 +1,39 @@
+"""The score by which training chooses its best checkpoint."""
+
+import math
+import weakref
+
+import numpy as np
+
+from rigidformer_jax.data.dataset import Dataset
+from rigidformer_jax.dynamics.rollout import Diverged, rollout
+from rigidformer_jax.evaluation.metrics import position_rmse
+from rigidformer_jax.evaluation.predictors import in_one_list, warmup_batch
+from rigidformer_jax.evaluation.protocol import Trial, warmup_for
+from rigidformer_jax.model.trained import Model
+from rigidformer_jax.scene.batch import Batch
+
+# Training asks after every epoch. What is prepared for a dataset lives as long as the dataset does.
+_PREPARED: weakref.WeakKeyDictionary[Dataset, dict[int, tuple[Trial, Batch]]] = weakref.WeakKeyDictionary()
+
+
+def selection_score(model: Model, dataset: Dataset) -> float:
+    """The mean position RMSE at frames 200, 300 and 400, at the model's smallest stride. Lower is better.
+
+    A scene that ends sooner is scored at one half, three quarters and all of its length, rounded down to the stride.
+    The score is infinite if the rollout diverges, or if no scene has a frame to predict.
+    """
+    stride, prepared = min(model.strides), _PREPARED.setdefault(dataset, {})
+    if stride not in prepared:
+        trial = Trial.of(dataset, stride, warmup_for(dataset, stride))
+        if not trial.scenes:
+            return math.inf
+        prepared[stride] = trial, warmup_batch(dataset, trial)
+    trial, batch = prepared[stride]
+    try:
+        positions = in_one_list(rollout(model, batch, trial.num_entries), "positions")
+    except Diverged:
+        return math.inf
+    entries = np.maximum(trial.warmup, np.array([[2], [3], [4]]) * trial.last_entries // 4)
+    errors = position_rmse(positions, trial.truth.positions, trial.bodies)
+    return float(np.take_along_axis(errors, entries, axis=0).mean())

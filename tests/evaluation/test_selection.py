@@ -1,0 +1,61 @@
+import dataclasses
+import math
+
+import jax
+import numpy as np
+import pytest
+
+from rigidformer_jax.dynamics.rollout import rollout
+from rigidformer_jax.evaluation import selection
+from rigidformer_jax.evaluation.selection import selection_score
+from rigidformer_jax.geometry.mesh import Mesh
+from tests.recordings import MESHES, falling
+
+
+def by_hand(model, dataset, name, *, stride, frames, warmup=4):
+    """One scene's score, through the public window and rollout."""
+    window = dataset.window(name, start=0, frames=warmup, stride=stride)
+    positions = rollout(model, window, frames[-1] // stride + 1)["positions"][0, np.array(frames) // stride]
+    offsets = positions - dataset.recording(name).positions[frames]
+    return np.sqrt((offsets**2).sum(axis=-1).mean(axis=-1)).mean()
+
+
+@pytest.mark.parametrize(
+    ("length", "strides", "frames", "warmup"),
+    [
+        (480, (10, 5), [200, 300, 400], 4),
+        (480, (7,), [196, 294, 399], 4),
+        (41, (1, 5), [20, 30, 40], 4),
+        (700, (150,), [600], 4),
+        (3, (1,), [2], 2),
+    ],
+)
+def test_frames_that_count(small_model, dataset_of, length, strides, frames, warmup):
+    model, dataset = dataclasses.replace(small_model, strides=strides), dataset_of(falling(1, frames=length))
+    expected = by_hand(model, dataset, "movi_1", stride=min(strides), frames=frames, warmup=warmup)
+    assert selection_score(model, dataset) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_scene_too_short_to_score_is_left_out(small_model, dataset_of):
+    long = falling(1)
+    alone = selection_score(small_model, dataset_of(long))
+    assert selection_score(small_model, dataset_of(falling(2, frames=3), long)) == alone
+    assert selection_score(dataclasses.replace(small_model, strides=(20,)), dataset_of(long)) == math.inf
+
+
+def test_divergence_is_infinitely_bad(small_model, dataset_of):
+    broken = jax.tree.map(lambda tensor: tensor * np.nan, small_model)
+    assert selection_score(broken, dataset_of(falling(1))) == math.inf
+
+
+def test_collinear_anchors_do_not_stop_training(small_model, dataset_of):
+    needle = np.concatenate([np.linspace(-1, 1, 9)[:, None] * [1, 0, 0], [[0, 0.02, 0], [0, 0, 0.02]]])
+    meshes = MESHES | {"needle": Mesh(needle, np.empty((0, 3), np.int32))}
+    assert selection_score(small_model, dataset_of(falling(1, shape=("needle", "cube")), meshes=meshes)) > 0
+
+
+def test_scenes_are_prepared_once(small_model, dataset_of, monkeypatch):
+    dataset = dataset_of(falling(1))
+    first = selection_score(small_model, dataset)
+    monkeypatch.delattr(selection, "warmup_batch")
+    assert selection_score(small_model, dataset) == first
