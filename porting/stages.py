@@ -66,7 +66,7 @@ def teacher_forced(
             result[f"registers_layer{depth}"] = _registers(rows[:, :, :-slots], batch, placement)
     for name, x in stages.items():
         if name in _PER_POINT:
-            result[name] = _padded_points(x, batch, placement)
+            result[name] = padded_points(x, batch, placement)
         elif name.startswith("decoder"):
             result[name] = padded_bodies(x.reshape(steps, -1, x.shape[-1]), batch, placement)
         elif name.startswith(("query", "scale", "head")):
@@ -84,7 +84,8 @@ def padded_bodies(x: Float[np.ndarray, "T O ..."], batch: Batch, placement: Plac
     return padded.swapaxes(0, 1)
 
 
-def _padded_points(x: Float[np.ndarray, "T K P C"], batch: Batch, placement: Placement) -> np.ndarray:
+def padded_points(x: Float[np.ndarray, "T K P C"], batch: Batch, placement: Placement) -> np.ndarray:
+    """Values in our tiles, as [scenes, T, body slots, point slots, C]."""
     layout = placement.layout
     bodies: Sequence[Any] = [body for scene in batch.scenes for body in scene.bodies]
     points = []

@@ -1,0 +1,1 @@
+"""Runs the author's torch code and this port side by side."""

@@ -1,0 +1,94 @@
+"""Chooses the weights and scenes, runs both sides, and gathers the report."""
+
+import dataclasses
+import importlib.metadata
+import math
+from pathlib import Path
+from typing import Any, cast
+
+import jax
+
+from porting.author import author_code
+from porting.checkpoint import SUFFIXES, Checkpoint, as_checkpoint, read_checkpoint
+from porting.parity.differences import differences, judge, nudged
+from porting.parity.ours import run_ours
+from porting.parity.scenes import Fields, author_fields, made_scenes
+from porting.parity.theirs import run_theirs
+from porting.synthetic import SIZES, synthetic_checkpoint
+from rigidformer_jax import api
+from rigidformer_jax.data.hub import fetch_weights
+from rigidformer_jax.errors import naming
+from rigidformer_jax.files import PathLike, sha256
+from rigidformer_jax.model.released import RigidFormer
+from rigidformer_jax.model.trained import Model
+from rigidformer_jax.scene.archive import read_npz
+from rigidformer_jax.scene.batch import as_batch
+from rigidformer_jax.scene.limits import check_limit
+
+FORMAT_VERSION = 1
+# The author's code pads every body to the largest, and each side keeps every stage.
+_MOST_POINT_SLOTS = 50_000
+
+
+def compare(
+    checkout: PathLike, weights: PathLike | None = None, scene: PathLike | None = None, size: str = "released"
+) -> dict[str, Any]:
+    """The report, as plain values. `size` is that of the synthetic weights, which stand in for absent `weights`."""
+    with author_code(checkout) as author:
+        checkpoint = synthetic_checkpoint(SIZES[size]) if weights is None else _checkpoint(weights)
+        model, config, state = checkpoint
+        fields = _fields(model, scene)
+        ours, *choices = run_ours(cast(RigidFormer, model.network), fields)
+        theirs, referees = run_theirs(author, config, state, fields, *choices)
+        signs = () if weights is None and scene is None else (1, -1)
+        sensitivities = [
+            differences(theirs, run_theirs(author, config, nudged(state, sign), nudged(fields, sign), *choices)[0])
+            for sign in signs
+        ]
+        sources = author.sources()
+    rows = judge(theirs, ours, sensitivities)
+    failed = any(row.verdict == "mismatch" for row in rows) or any(r.mismatches for r in referees.values())
+    return {
+        "format_version": FORMAT_VERSION,
+        "passed": not failed,
+        "weights": model.source,
+        "widths": dataclasses.asdict(model.network.config),
+        "scenes": "built in" if scene is None else f"the file with SHA-256 {sha256(scene)}",
+        "tolerances": "measured" if sensitivities else "fixed",
+        "rows": [_plain(dataclasses.asdict(row)) | {"verdict": row.verdict} for row in rows],
+        "nearest": {
+            section: {"points": referee.points, "ties": referee.ties, "mismatches": referee.mismatches}
+            for section, referee in referees.items()
+        },
+        "sources": sources,
+        "versions": {name: importlib.metadata.version(name) for name in ("rigidformer-jax", "jax", "torch", "roma")},
+        "jax_device": jax.devices()[0].device_kind,
+    }
+
+
+def _plain(values: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN."""
+    return {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in values.items()}
+
+
+def _checkpoint(weights: PathLike) -> Checkpoint:
+    """From a `.pth` file the author's side gets the file's own tensors and config, so the converter is tested too."""
+    if weights in api.OFFICIAL:
+        return read_checkpoint(fetch_weights(str(weights)))
+    if Path(weights).suffix in SUFFIXES:
+        return read_checkpoint(weights)
+    model = api.load(weights)
+    with naming(weights):
+        return as_checkpoint(model)
+
+
+def _fields(model: Model, path: PathLike | None) -> Fields:
+    if path is None:
+        return author_fields(made_scenes(model.strides, model.frame_rate))
+    arrays = read_npz(path)
+    with naming(path):
+        scenes = as_batch(arrays).scenes
+        for scene in scenes:
+            model.check_timing(scene.stride, scene.frame_rate)
+        check_limit(as_batch(scenes).point_mask.size, _MOST_POINT_SLOTS, "point slots (scenes x bodies x points)")
+        return author_fields(scenes)
