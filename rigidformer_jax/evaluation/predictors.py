@@ -1,5 +1,7 @@
 """What can be scored: a model's rollout, and free flight."""
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 from jaxtyping import Float
 from scipy.spatial.transform import Rotation
@@ -16,26 +18,36 @@ from rigidformer_jax.scene.body import Body
 from rigidformer_jax.scene.scene import Scene
 
 
-def warmup_batch(dataset: Dataset, trial: Trial) -> Batch:
-    """The frames that the model is given, with the scene's frame 0 as the reference."""
-    frames = [entry * trial.stride for entry in range(trial.warmup)]
-    scenes = []
-    for index, recording in zip(trial.scenes, trial.recordings, strict=True):
-        positions = recording.positions[frames].astype(np.float64)
-        rotations = rotation_matrix(recording.quaternions[frames])
-        properties = np.stack([recording.mass, recording.friction, recording.restitution], axis=-1)
-        bodies = []
-        for body, (shape, order) in enumerate(zip(recording.shape, dataset.point_orders[index], strict=True)):
-            points = recording.world_points(body, dataset.meshes[shape], frames)
-            # Not through `make_body`: posed meshes are rigid already, and it refuses anchors that training accepts.
-            poses = positions[:, body], rotations[:, body]
-            bodies.append(Body(points, points, points[0], order, *poses, properties[body]))
-        scenes.append(Scene(tuple(bodies), trial.stride, recording.frame_rate))
-    return as_batch(scenes)
+def warmup_batches(dataset: Dataset, trials: Sequence[Trial]) -> list[Batch]:
+    """The frames that the model is given in each trial. Posing a mesh once for all trials saves most of the time."""
+    scenes: dict[Trial, list[Scene]] = {trial: [] for trial in trials}
+    for index in range(len(dataset.recordings)):
+        if own := [trial for trial in trials if index in trial.scenes]:
+            for trial, scene in zip(own, _scenes(dataset, index, own), strict=True):
+                scenes[trial].append(scene)
+    return [as_batch(each) for each in scenes.values()]
 
 
-def model_poses(model: Model, dataset: Dataset, trial: Trial) -> Poses:
-    trajectory = rollout(model, warmup_batch(dataset, trial), trial.num_entries)
+def _scenes(dataset: Dataset, index: int, trials: Sequence[Trial]) -> Iterator[Scene]:
+    recording, orders = dataset.recordings[index], dataset.point_orders[index]
+    frames = [entry * trial.stride for trial in trials for entry in range(trial.warmup)]
+    points = [recording.world_points(body, dataset.meshes[shape], frames) for body, shape in enumerate(recording.shape)]
+    positions = recording.positions[frames].astype(np.float64)
+    rotations = rotation_matrix(recording.quaternions[frames])
+    properties = np.stack([recording.mass, recording.friction, recording.restitution], axis=-1)
+    given = slice(0, 0)
+    for trial in trials:
+        given = slice(given.stop, given.stop + trial.warmup)
+        # Not through `make_body`: posed meshes are rigid already, and it refuses anchors that training accepts.
+        bodies = (
+            Body(own[given], own[given], own[0], orders[i], positions[given, i], rotations[given, i], properties[i])
+            for i, own in enumerate(points)
+        )
+        yield Scene(tuple(bodies), trial.stride, recording.frame_rate)
+
+
+def model_poses(model: Model, batch: Batch, trial: Trial) -> Poses:
+    trajectory = rollout(model, batch, trial.num_entries)
     return Poses(in_one_list(trajectory, "positions"), in_one_list(trajectory, "quaternions"))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.dynamics.rollout import Diverged, rollout
 from rigidformer_jax.evaluation.metrics import position_rmse
-from rigidformer_jax.evaluation.predictors import in_one_list, warmup_batch
+from rigidformer_jax.evaluation.predictors import in_one_list, warmup_batches
 from rigidformer_jax.evaluation.protocol import Trial, warmup_for
 from rigidformer_jax.model.trained import Model
 from rigidformer_jax.scene.batch import Batch
@@ -28,7 +28,7 @@ def selection_score(model: Model, dataset: Dataset) -> float:
         trial = Trial.of(dataset, stride, warmup_for(dataset, stride))
         if not trial.scenes:
             return math.inf
-        prepared[stride] = trial, warmup_batch(dataset, trial)
+        prepared[stride] = trial, warmup_batches(dataset, [trial])[0]
     trial, batch = prepared[stride]
     try:
         positions = in_one_list(rollout(model, batch, trial.num_entries), "positions")

@@ -1,0 +1,50 @@
+"""Runs the protocol and writes its report."""
+
+import json
+
+from rigidformer_jax.data.dataset import Dataset
+from rigidformer_jax.data.terminal import with_progress
+from rigidformer_jax.errors import InputError, naming
+from rigidformer_jax.evaluation.predictors import model_poses, warmup_batches
+from rigidformer_jax.evaluation.protocol import STRIDES, Trial, warmup_for
+from rigidformer_jax.evaluation.scores import Scorer
+from rigidformer_jax.evaluation.summary import Summary, caveats, summarise, write_scenes
+from rigidformer_jax.files import PathLike, atomic
+from rigidformer_jax.model.trained import Model
+
+
+def evaluate(model: Model | None, dataset: Dataset, out: PathLike) -> Summary:
+    """Scores `model` at every stride it was trained for, or free flight for None.
+
+    Writes `summary.json`, `scenes.csv` and `errors.png` to the new folder `out`, and returns the summary.
+    """
+    strides = STRIDES if model is None else sorted(set(model.strides))
+    with naming(f"the {dataset.split} split of {dataset.name}"):
+        if model is not None and model.frame_rate != dataset.frame_rate:
+            raise InputError(
+                f"its frame rate is {dataset.frame_rate:g} Hz, but the weights are for {model.frame_rate:g} Hz."
+            )
+        warmup = warmup_for(dataset, strides[0])
+        trials = [trial for stride in strides if (trial := Trial.of(dataset, stride, warmup)).scenes]
+        if not trials:
+            raise InputError(
+                f"no scene has the {warmup * strides[0] + 1} frames that a prediction at stride {strides[0]} needs."
+            )
+
+    # Entered before the work, so that a folder which is taken or cannot be written costs no time.
+    with atomic(out) as folder:
+        folder.mkdir()
+        scorer, results = Scorer(dataset.meshes), []
+        batches = [] if model is None else warmup_batches(dataset, trials)
+        for index, trial in with_progress(enumerate(trials), "Evaluating strides", total=len(trials)):
+            with naming(f"stride {trial.stride}"):
+                predicted = None if model is None else model_poses(model, batches[index], trial)
+            results.append(scorer.score(trial, predicted))
+
+        from rigidformer_jax.evaluation.plot import write_plot  # Matplotlib is slow to import.
+
+        summary = summarise(model, dataset, results, list(caveats(dataset, results, strides, scorer.solids)))
+        (folder / "summary.json").write_text(json.dumps(summary, indent=1, allow_nan=False) + "\n")
+        write_scenes(results, folder / "scenes.csv")
+        write_plot(results, summary, folder / "errors.png")
+    return summary
