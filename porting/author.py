@@ -52,7 +52,7 @@ class Author:
 
     def sources(self) -> dict[str, str]:
         """The SHA-256 of each file of the checkout that has been used so far."""
-        files = [Path(module.__file__) for module in _imported().values() if vars(module).get("__file__")]
+        files = [Path(file) for module in _imported().values() if (file := vars(module).get("__file__"))]
         return {path.relative_to(self.root).as_posix(): sha256(path) for path in sorted([*files, self.root / RECIPE])}
 
 

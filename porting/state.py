@@ -60,7 +60,7 @@ def network_of(state: Mapping[str, np.ndarray], config: NetworkConfig) -> RigidF
     shapes = state_shapes(config)
     for fault, keys in (("missing", shapes.keys() - state.keys()), ("unknown", state.keys() - shapes.keys())):
         if keys:
-            others = f", like {len(keys) - 1} more" if len(keys) > 1 else ""
+            others = f", and {len(keys) - 1} more" if len(keys) > 1 else ""
             raise InputError(f"tensor {min(keys)} is {fault}{others}.")
     for key, shape in shapes.items():
         if state[key].shape != shape:

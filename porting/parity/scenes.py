@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -63,7 +64,7 @@ def author_fields(scenes: Sequence[Scene], body_slots: int = 0) -> Fields:
     mask = np.pad(mask, [(0, 0), (0, max(0, body_slots - mask.shape[1])), (0, 0)])
     frames = min(WINDOW, *(max(3, scene.num_frames) for scene in scenes))
     count, slots, points = mask.shape
-    fields = {
+    fields: dict[str, Any] = {
         "obj_positions": np.zeros((count, frames, slots, points, 3), np.float32),
         "ref_obj_positions": np.zeros((count, slots, points, 3), np.float32),
         "valid_obj_mask": mask.any(axis=-1),

@@ -119,7 +119,8 @@ def _updates(author: Author, model: Any, start: Mapping[str, np.ndarray], fields
         elif hasattr(module, "drop_prob"):
             module.drop_prob = 0.0
     live = [key.theirs for key in KEYS]
-    clip, gradient, norms, losses, rates = torch.nn.utils.clip_grad_norm_, {}, [], [], []
+    clip, gradient, losses, rates = torch.nn.utils.clip_grad_norm_, {}, [], []
+    norms: list[Any] = []
 
     def watched_clip(*args: Any, **kwargs: Any) -> Any:
         if not norms:

@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
 
     out = args.out or Path(time.strftime("parity-%Y%m%d-%H%M%S.json"))
     refuse_existing(out)
-    print("Running both sides. This takes a few minutes at the released size.", flush=True)
+    print("Running both sides. Compiling ours takes a few minutes the first time.", flush=True)
     report = compare(args.reference, args.weights, args.scene, args.size or "released")
     _show(report)
     with atomic(out) as scratch:

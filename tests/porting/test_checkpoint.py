@@ -1,0 +1,120 @@
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+
+from porting.checkpoint import read_checkpoint
+from porting.keys import to_theirs
+from porting.state import state_shapes
+from rigidformer_jax.errors import InputError
+from tests import golden
+
+BIAS = "predictor.fusion_out.bias"
+
+
+def live(path, weights=None):
+    return to_theirs(read_checkpoint(path, weights).model.network.tensors())
+
+
+@pytest.mark.parametrize(("size", "field"), [("small", "shape_small"), ("full", "shape")])
+def test_keys_and_shapes_are_the_authors(size, field):
+    assert state_shapes(golden.CONFIGS[size]) == {key: tuple(x[field]) for key, x in golden.state_dict().items()}
+
+
+def test_prefixes_are_removed_and_every_live_tensor_is_kept(content, save, small_state):
+    content["model_state_dict"] = {
+        "module." + key.replace("decoder.", "decoder._orig_mod."): x for key, x in content["model_state_dict"].items()
+    }
+    found = live(save(content))
+    assert found.keys() == {key for key, entry in golden.state_dict().items() if entry["live"]}
+    assert all(np.array_equal(found[key], small_state[key]) for key in found)
+
+
+def test_a_training_file_needs_a_choice(content, save, small_state):
+    content |= {
+        "ema_state_dict": content["model_state_dict"] | {BIAS: torch.ones(3)},
+        "optimizer_state_dict": {"state": {0: {"step": torch.tensor(3.0)}}, "param_groups": [{"betas": (0.9, 0.999)}]},
+        "scheduler_state_dict": {"last_epoch": 3},
+    }
+    path = save(content)
+    with pytest.raises(InputError, match=f"rigidformer-jax convert {path} OUT.safetensors --weights ema"):
+        read_checkpoint(path)
+    assert live(path, "ema")[BIAS].tolist() == [1, 1, 1]
+    assert np.array_equal(live(path, "raw")[BIAS], small_state[BIAS])
+
+
+@pytest.mark.parametrize(
+    ("extra", "held", "absent"),
+    [({"ema_decay": 0.9999}, "ema", "raw"), ({"optimizer_state_dict": {}}, "raw", "ema"), ({}, None, "ema")],
+)
+def test_a_kind_that_the_file_lacks_is_refused(content, save, extra, held, absent):
+    path = save(content | extra)
+    read_checkpoint(path, held)
+    with pytest.raises(InputError, match=f"no choice of '{absent}'"):
+        read_checkpoint(path, absent)
+
+
+@pytest.mark.parametrize("module", [b"numpy._core", b"numpy.core"])
+def test_numpy_scalars_of_either_version_load(content, save, module):
+    content |= {"best_val_loss": np.float64(0.25), "epoch": np.int64(3), "others": [np.float32(1), np.True_]}
+    content["config"]["model"]["state"]["token_dim"] = np.int32(48)
+    path = save(content)
+    with zipfile.ZipFile(path) as old, zipfile.ZipFile(path.with_name("copy.pth"), "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name).replace(b"numpy._core", module))
+    assert read_checkpoint(path.with_name("copy.pth")).model.network.config == golden.CONFIGS["small"]
+
+
+def test_code_in_the_file_is_not_run(content, save, tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return open, (str(tmp_path / "touched"), "w")
+
+    with pytest.raises(InputError, match=r"model\.pth: it holds \S*open, which is not loaded"):
+        read_checkpoint(save(content | {"extra": Touch()}))
+    assert not (tmp_path / "touched").exists()
+
+
+def test_half_precision_is_widened_exactly(content, save):
+    bias = content["model_state_dict"][BIAS] = content["model_state_dict"][BIAS].bfloat16()
+    assert live(save(content))[BIAS].tolist() == bias.tolist()
+
+
+@pytest.mark.parametrize(
+    ("key", "tensor", "message"),
+    [
+        (BIAS, None, "is missing"),
+        ("anchor_query_proj.bias", None, "is missing"),
+        ("predictor.surprise", torch.ones(1), "is unknown"),
+        (BIAS, torch.ones(1), r"has shape \[1\], but the config implies \[3\]"),
+        (BIAS, torch.tensor([0, torch.nan, 0]), "is not finite"),
+        (BIAS, torch.ones(3, dtype=torch.float64), "is torch.float64"),
+        (BIAS, [1.0, 2.0, 3.0], "is not a dense tensor"),
+        (f"module.{BIAS}", torch.ones(3), "is there twice"),
+        ("predictor.self_attentions.1.rope3d.freqs", torch.ones(3), "differs"),
+    ],
+)
+def test_a_bad_tensor_is_named(content, save, key, tensor, message):
+    state = content["model_state_dict"] | {key: tensor}
+    content["model_state_dict"] = {name: x for name, x in state.items() if x is not None}
+    with pytest.raises(InputError, match=rf"model\.pth: .*{key.removeprefix('module.')} {message}"):
+        read_checkpoint(save(content))
+
+
+def test_foreign_and_damaged_files(content, save, tmp_path):
+    whole = save(content).read_bytes()
+    for name, data in {"cut.pth": whole[: len(whole) // 2], "empty.pth": b"", "text.pth": b"version 1\n"}.items():
+        (tmp_path / name).write_bytes(data)
+    save(content["model_state_dict"], "bare.pth")
+    save(content | {"config": None}, "unconfigured.pth")
+    save(content | {"rigidformer_jax": {"frame_rate": -1.0, "source": ""}}, "rate.pth")
+    for name, message in {
+        **dict.fromkeys(("cut.pth", "empty.pth", "text.pth"), "not a complete torch checkpoint"),
+        "bare.pth": "no model_state_dict",
+        "unconfigured.pth": "no config",
+        "rate.pth": "frame rate",
+        "absent.pth": "no such file",
+    }.items():
+        with pytest.raises(InputError, match=f"{name}: .*{message}"):
+            read_checkpoint(tmp_path / name)

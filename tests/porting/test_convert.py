@@ -1,0 +1,115 @@
+import concurrent.futures
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import rigidformer_jax as rf
+from porting import cache
+from porting.checkpoint import as_checkpoint
+from porting.convert import convert
+from rigidformer_jax.cli.main import main
+from rigidformer_jax.errors import InputError
+from rigidformer_jax.model.config import NetworkConfig
+from rigidformer_jax.model.network import Network
+from rigidformer_jax.model.released import RigidFormer
+from rigidformer_jax.model.trained import Model
+from rigidformer_jax.weights import save_weights
+from tests import golden
+
+
+@settings(max_examples=4)
+@given(
+    numbers=st.tuples(*[st.integers(1, 4)] * 6),
+    strides=st.lists(st.integers(1, 20), min_size=1, max_size=3, unique=True),
+    frame_rate=st.sampled_from([29.97, 60.0, 240.0]),
+)
+def test_a_round_trip_returns_the_same_file(tmp_path_factory, numbers, strides, frame_rate):
+    spare, heads, frequencies, *others = numbers
+    config = NetworkConfig(heads * 2 * (3 * frequencies + spare), heads, frequencies, *others)
+    rng = np.random.default_rng(numbers)
+    tensors = {name: rng.standard_normal(x.shape, np.float32) for name, x in RigidFormer(config).tensors().items()}
+    first, there, back = (
+        tmp_path_factory.mktemp("trip") / name for name in ("a.safetensors", "b.pth", "c.safetensors")
+    )
+    save_weights(Model(RigidFormer.of(config, tensors), tuple(strides), frame_rate, "a test"), first)
+    convert(first, there)
+    convert(there, back)
+    assert back.read_bytes() == first.read_bytes()
+
+
+def test_the_way_back_has_every_key_and_the_live_values(content, save, tmp_path):
+    convert(save(content), tmp_path / "ours.safetensors")
+    convert(tmp_path / "ours.safetensors", tmp_path / "back.pth")
+    back = torch.load(tmp_path / "back.pth", weights_only=True)
+    assert back["config"] == content["config"]
+    assert back["model_state_dict"].keys() == golden.state_dict().keys()
+    for key, entry in golden.state_dict().items():
+        found, given = back["model_state_dict"][key], content["model_state_dict"][key]
+        assert (found.shape, found.dtype) == (given.shape, given.dtype)
+        assert torch.equal(found, given) or not entry["live"]
+
+
+def test_another_kind_of_network_has_no_torch_form():
+    class Other(Network):
+        kind = "other"
+
+    with pytest.raises(InputError, match="other network, and only the released one"):
+        as_checkpoint(Model(Other(None), (1,), 240.0, "a test"))
+
+
+def test_failures_leave_the_folder_as_it_was(content, save, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    save(content)
+    save(content | {"model_state_dict": {}}, "bad.pth")
+    (tmp_path / "taken.safetensors").write_text("mine")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for arguments, message in {
+        "model.pth taken.safetensors": "never overwritten",
+        "model.pth out.pth": "one must end in .pth",
+        "bad.pth out.safetensors": "and 484 more",
+        "taken.safetensors out.pth": "not a complete .safetensors file",
+        "taken.safetensors out.pth --weights ema": "no choice",
+    }.items():
+        assert main(["convert", *arguments.split()]) == 1
+        assert message in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_the_module_is_the_command(tmp_path):
+    command = [sys.executable, "-m", "porting.convert", "a.txt", "b.txt"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: cannot convert a.txt to b.txt")
+
+
+def test_a_file_is_converted_once_by_its_content(content, save, tmp_path, monkeypatch):
+    monkeypatch.setenv("RIGIDFORMER_CACHE", str(tmp_path / "cache"))
+    reads, read = [], cache.read_checkpoint
+    monkeypatch.setattr(cache, "read_checkpoint", lambda *args: reads.append(args) or read(*args))
+    path = save(content)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        (first,) = set(pool.map(cache.converted, [path] * 4))
+    assert cache.converted(shutil.copy(path, tmp_path / "copy.pth")) == first
+    assert len(reads) == 1
+
+    averaged = content["model_state_dict"] | {"avp.log_sigma": torch.tensor(7.0)}
+    save(content | {"ema_state_dict": averaged})
+    sigma = {kind: rf.load(path, weights=kind).network.tensors()["encoder.log_sigma"] for kind in ("ema", "raw")}
+    assert sigma == {"ema": 7.0, "raw": content["model_state_dict"]["avp.log_sigma"].item()}
+    with pytest.raises(InputError, match="holds both"):
+        rf.load(path)
+
+
+def test_a_file_that_changes_meanwhile_is_not_cached(content, save, tmp_path, monkeypatch):
+    monkeypatch.setenv("RIGIDFORMER_CACHE", str(tmp_path / "cache"))
+    read = cache.read_checkpoint
+    monkeypatch.setattr(cache, "read_checkpoint", lambda _, weights: read(save(content | {"epoch": 1}), weights))
+    with pytest.raises(InputError, match="changed while"):
+        cache.converted(save(content))
+    assert not list(tmp_path.rglob("*.safetensors"))
