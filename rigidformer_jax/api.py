@@ -14,7 +14,7 @@ OFFICIAL = ("movi_a", "movi_b", "movi_sphere")
 
 
 def load(source: PathLike, *, precision: Precision = "high", weights: Literal["ema", "raw"] | None = None) -> Model:
-    """Loads a `.safetensors` or `.pth` file, a run folder, or the official `movi_a`, `movi_b` or `movi_sphere`.
+    """Loads a `.safetensors` or `.pth` file, a run folder, the bundled `compact`, or official weights by name.
 
     `weights` chooses from a source that holds both kinds. A run folder gives its latest EMA by default.
     """
@@ -25,6 +25,8 @@ def load(source: PathLike, *, precision: Precision = "high", weights: Literal["e
 
 
 def _find(source: PathLike, weights: Literal["ema", "raw"] | None) -> Model:
+    if source == "compact":
+        source = Path(__file__).parent / "bundled" / "compact.safetensors"
     # A name wins over a folder of that name, which `./movi_a` still reaches.
     if source in OFFICIAL:
         from rigidformer_jax.data.hub import fetch_weights
@@ -36,7 +38,7 @@ def _find(source: PathLike, weights: Literal["ema", "raw"] | None) -> Model:
 
         return read_model(path, weights or "ema")
     if not path.exists():
-        raise InputError(f"{source}: no such file or run folder, and not one of the names {', '.join(OFFICIAL)}.")
+        raise InputError(f"{source}: no such file or run folder, and not one of compact, {', '.join(OFFICIAL)}.")
     if path.suffix in (".pth", ".pt"):
         from porting.cache import converted
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from ml_collections import ConfigDict
 
+from rigidformer_jax.model.compact.network import CompactConfig
 from rigidformer_jax.model.config import NetworkConfig
 
 
@@ -71,12 +72,40 @@ def tiny() -> ConfigDict:
     return config
 
 
+def compact() -> ConfigDict:
+    """The recipe of the bundled weights."""
+    config = movi_a()
+    config.name = "compact"
+    config.data.name = "movi_a,movi_b,movi_sphere,varied"
+    del config.model, config.windows, config.training.dropout, config.optimizer
+    config.model = ConfigDict({"kind": "compact", **dataclasses.asdict(CompactConfig())})
+    config.windows = ConfigDict(
+        {
+            "strides": (1, 5, 10),
+            "stride_weights": (0.55, 0.25, 0.2),
+            "dataset_weights": (0.24, 0.31, 0.08, 0.37),
+            "noise": 0.0,
+        }
+    )
+    config.training.update(batch_size=256, epochs=10, updates_per_epoch=4000, ema_decay=0.998, capacities=2)
+    config.optimizer = ConfigDict({"learning_rate": 2e-3, "warmup_updates": 300, "weight_decay": 0.1, "clip_norm": 1.0})
+    config.run.update(log_every=200, checkpoint_every=10000, validate_every_epochs=0)
+    return config
+
+
 def quickstart() -> ConfigDict:
-    config = tiny()
+    """A small compact network, for two CPU cores and a few procedural scenes."""
+    config = compact()
     config.name = "quickstart"
+    config.data.update(name="movi_a", source="procedural", limit=24)
+    config.model.update(width=64, rounds=1)
+    config.windows.dataset_weights = (1.0,)
+    config.training.update(batch_size=8, epochs=10, updates_per_epoch=150, precision="highest", capacities=1)
+    config.optimizer.update(learning_rate=5e-3, warmup_updates=50)
+    config.run.log_every = 50
     return config
 
 
 PRESETS: dict[str, Callable[[], ConfigDict]] = {
-    preset.__name__: preset for preset in (movi_a, movi_b, movi_sphere, tiny, quickstart)
+    preset.__name__: preset for preset in (movi_a, movi_b, movi_sphere, tiny, compact, quickstart)
 }

@@ -25,7 +25,8 @@ def read_config(source: str, overrides: Sequence[str]) -> ConfigDict:
         key = flag.removeprefix("--config.")
         if key not in values:
             raise _unknown(key, list(values))
-        config[key] = _parse(text if has_value else flags.pop(0), like=values[key], flag=flag)
+        value = _parse(text if has_value else flags.pop(0), like=values[key], flag=flag)
+        config.update_from_flattened_dict({key: value})
     return config
 
 

@@ -7,13 +7,14 @@ from rigidformer_jax.data.hub import UnavailableError, download_dataset, fetch_w
 from rigidformer_jax.data.manifest import Manifest
 from rigidformer_jax.data.simulation import simulate_dataset
 from rigidformer_jax.data.sources import offline_advice
+from rigidformer_jax.engines import varied
 from rigidformer_jax.engines.kubasic import WHERE_TO_GET
 from rigidformer_jax.engines.movi import VARIANTS
 from rigidformer_jax.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dataset", required=True, choices=VARIANTS)
+    parser.add_argument("--dataset", required=True, choices=(*VARIANTS, varied.NAME))
     parser.add_argument(
         "--source",
         choices=("hub", "simulate", "procedural"),
@@ -34,6 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.dataset == varied.NAME and (args.source, args.assets) != ("procedural", "data"):
+        raise InputError(f"{varied.NAME} is made here and has no official weights. Use --source procedural.")
     if args.source == "simulate" and args.meshes is None:
         raise InputError(f"--source simulate needs --meshes DIR.\n{WHERE_TO_GET}")
     if args.source != "simulate" and args.meshes is not None:

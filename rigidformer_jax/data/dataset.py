@@ -18,6 +18,7 @@ from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import PathLike
 from rigidformer_jax.geometry.farthest import farthest_point_order
 from rigidformer_jax.geometry.mesh import Mesh
+from rigidformer_jax.geometry.solid import part_labels
 
 NUM_ANCHORS = 4
 
@@ -102,6 +103,7 @@ class Dataset:
             "anchor_idx": anchors,
             "anchor_mask": np.ones_like(anchors, dtype=bool),
             "vtx_rank": rank,
+            "vtx_part": np.stack([np.pad(part_labels(mesh), (0, most - len(mesh.vertices))) for mesh in meshes]),
             "phys_params": np.stack([recording.mass, recording.friction, recording.restitution], -1, dtype=np.float32),
             "skip_step_size": np.array(stride, dtype=np.float32),
             "dt": np.array(1, dtype=np.float32),

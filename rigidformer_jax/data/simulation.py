@@ -1,10 +1,10 @@
-"""Simulates a MOVi dataset: the benchmark itself from the KuBasic meshes, or a likeness from our own shapes."""
+"""Simulates a dataset: the benchmark from the KuBasic meshes, a likeness from our own shapes, or the varied scenes."""
 
 import contextlib
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from rigidformer_jax.data.manifest import Origin
@@ -12,10 +12,12 @@ from rigidformer_jax.data.splits import SEEDS, effective_limit
 from rigidformer_jax.data.terminal import notify, with_progress
 from rigidformer_jax.data.workers import parallel_map
 from rigidformer_jax.data.writer import writing
-from rigidformer_jax.engines import kubasic
+from rigidformer_jax.engines import kubasic, varied
 from rigidformer_jax.engines.bullet import import_pybullet
 from rigidformer_jax.engines.movi import simulate_scene, variant_named
 from rigidformer_jax.engines.primitives import primitive_objs
+from rigidformer_jax.engines.recording import Recording
+from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import PathLike
 from rigidformer_jax.geometry.mesh import parse_obj
 
@@ -28,16 +30,8 @@ def simulate_dataset(
     `meshes` is the folder of KuBasic's meshes, or None for procedural scenes. The limit keeps each split's lowest
     seeds. The result does not depend on the number of workers, which is one a core by default.
     """
-    variant, limit, out = variant_named(name), effective_limit(limit_per_split), Path(out)
-    if meshes is None:
-        objs, source = primitive_objs(), "procedural"
-        variant = dataclasses.replace(variant, shapes=tuple(shape for shape in variant.shapes if shape in objs))
-    else:
-        objs, source = kubasic.read_kubasic(Path(meshes)), "simulated"
-        if altered := kubasic.altered_shapes(objs):
-            source = "altered"
-            notify(f"warning: {', '.join(altered)} in {meshes} differ from KuBasic's, so this is not the benchmark.")
-
+    limit, out = effective_limit(limit_per_split), Path(out)
+    source, objs, simulate = _plan(name, meshes)
     origin = Origin(source, limit, objs_digest(objs))
     with writing(out, name, origin) as writer:
         if writer is None:
@@ -50,12 +44,29 @@ def simulate_dataset(
 
         seeds = [seed for split_seeds in SEEDS.values() for seed in split_seeds[:limit]]
         notify(f"Simulating {len(seeds)} scenes of {name} ({origin}) into {out}.")
-        simulate = functools.partial(simulate_scene, variant, objs)
-        with contextlib.closing(parallel_map(simulate, seeds, workers=workers)) as scenes:
-            by_seed = {scene.seed: scene for scene in with_progress(scenes, "Simulating", total=len(seeds))}
+        with contextlib.closing(parallel_map(functools.partial(simulate, objs), seeds, workers=workers)) as scenes:
+            by_seed = dict(zip(seeds, with_progress(scenes, "Simulating", total=len(seeds)), strict=True))
         for split, split_seeds in SEEDS.items():
             writer.add_recordings(split, [by_seed[seed] for seed in split_seeds[:limit]])
     return out
+
+
+def _plan(name: str, meshes: PathLike | None) -> tuple[str, dict[str, bytes], Callable[..., Recording]]:
+    """What the manifest will call the source, the shapes, and the function of shapes and seed that gives a scene."""
+    if name == varied.NAME:
+        if meshes is not None:
+            raise InputError(f"{name} has its own shapes. Use --source procedural.")
+        return "procedural", varied.varied_objs(), varied.simulate_varied
+    variant = variant_named(name)
+    if meshes is None:
+        objs, source = primitive_objs(), "procedural"
+        variant = dataclasses.replace(variant, shapes=tuple(shape for shape in variant.shapes if shape in objs))
+    else:
+        objs, source = kubasic.read_kubasic(Path(meshes)), "simulated"
+        if altered := kubasic.altered_shapes(objs):
+            source = "altered"
+            notify(f"warning: {', '.join(altered)} in {meshes} differ from KuBasic's, so this is not the benchmark.")
+    return source, objs, functools.partial(simulate_scene, variant)
 
 
 def objs_digest(objs: Mapping[str, bytes]) -> str:

@@ -7,6 +7,7 @@ from rigidformer_jax.data.dataset import available_splits
 from rigidformer_jax.data.hub import UnavailableError, download_dataset
 from rigidformer_jax.data.simulation import objs_digest, simulate_dataset
 from rigidformer_jax.data.splits import effective_limit
+from rigidformer_jax.engines import varied
 from rigidformer_jax.engines.kubasic import WHERE_TO_GET
 from rigidformer_jax.engines.movi import VARIANTS
 from rigidformer_jax.engines.primitives import primitive_objs
@@ -24,15 +25,18 @@ def find_or_fetch(
     if source not in ("hub", "procedural"):
         raise InputError(f"the data source must be 'hub' or 'procedural', not {source!r}.")
     limit = effective_limit(limit_per_split)
+    if name == varied.NAME:
+        source = "procedural"
     if folder is None:
         # The digest gives changed shapes a new folder, where they cannot conflict with an old cache.
-        kind = "official" if source == "hub" else f"procedural-{objs_digest(primitive_objs())[:8]}"
+        objs = varied.varied_objs() if name == varied.NAME else primitive_objs()
+        kind = "official" if source == "hub" else f"procedural-{objs_digest(objs)[:8]}"
         out = cache_dir() / "datasets" / f"{kind}-{limit or 'all'}"
     else:
         out = Path(folder).expanduser()
         if available_splits(out, name):
             return out
-        if name not in VARIANTS:
+        if name not in (*VARIANTS, varied.NAME):
             raise InputError(f"{out} does not hold a dataset {name!r}, and only {', '.join(VARIANTS)} can be fetched.")
 
     if source == "procedural":

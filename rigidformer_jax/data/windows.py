@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,11 +10,14 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from rigidformer_jax.data.dataset import Dataset
+from rigidformer_jax.data.tracks import Tracks, check_strides, choose
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.geometry.pose import UP, Pose, rotation_from_vector, rotation_from_wxyz, times
 from rigidformer_jax.scene.capacity import Capacity, Sizes
-from rigidformer_jax.scene.layout import Layout, counting, place, starts
+from rigidformer_jax.scene.layout import Layout
 from rigidformer_jax.scene.packed import Bodies, PackedFrames
+from rigidformer_jax.scene.placement import place
+from rigidformer_jax.scene.runs import counting, starts
 
 _ANGLE_STEP = 5  # degrees
 
@@ -32,10 +36,7 @@ class WindowSettings:
     def __post_init__(self) -> None:
         if self.frames < 3 or self.skip_first_frames < 0:
             raise InputError("windows.frames must be 3 or more, and windows.skip_first_frames not negative.")
-        if not self.strides or not all(isinstance(stride, int) and stride > 0 for stride in self.strides):
-            raise InputError("windows.strides must list positive whole numbers.")
-        if len(self.stride_weights) != len(self.strides) or min(self.stride_weights) <= 0:
-            raise InputError("windows.stride_weights must have one positive weight for each of windows.strides.")
+        check_strides(self.strides, self.stride_weights)
 
 
 class Draw(NamedTuple):
@@ -46,10 +47,6 @@ class Draw(NamedTuple):
     stride: Int[np.ndarray, " windows"]
     angle: Float[np.ndarray, " windows"]  # about the world's z axis
     body_keys: Float[np.ndarray, "windows bodies"]  # bodies are sorted by these
-
-    def split(self, parts: int) -> list["Draw"]:
-        """Consecutive shares, whose sizes differ by one at most."""
-        return [Draw(*fields) for fields in zip(*(np.array_split(field, parts) for field in self), strict=True)]
 
 
 class PosedWindows(NamedTuple):
@@ -73,42 +70,30 @@ class PosedWindows(NamedTuple):
 class WindowSampler:
     """Draws and packs the author's training windows."""
 
-    def __init__(self, dataset: Dataset, settings: WindowSettings, *, batch_size: int, seed: int) -> None:
+    def __init__(self, datasets: Sequence[Dataset], settings: WindowSettings, *, batch_size: int, seed: int) -> None:
         self.settings, self.batch_size, self._seed = settings, batch_size, seed
-        recordings = dataset.recordings
-        self._frames = np.array([recording.num_frames for recording in recordings])
+        recordings = [recording for dataset in datasets for recording in dataset.recordings]
         least = settings.skip_first_frames + (settings.frames - 1) * max(settings.strides) + 1
-        if self._frames.min() < least:
-            raise InputError(
-                f"{recordings[self._frames.argmin()].name} has {self._frames.min()} frames, but a window at stride "
-                f"{max(settings.strides)} needs {least}. Train on shorter ones, for example with "
-                '--config.windows.strides="(1,)" --config.windows.stride_weights="(1,)".'
-            )
-        self._appearances = self._frames - settings.skip_first_frames - settings.frames + 1
+        self._tracks = Tracks(recordings, least_frames=least)
+        self._appearances = self._tracks.frames - settings.skip_first_frames - settings.frames + 1
         self.updates_per_epoch = int(self._appearances.sum()) // batch_size
         if self.updates_per_epoch == 0:
             raise InputError(
                 f"the dataset has only {self._appearances.sum()} windows. Lower config.training.batch_size."
             )
 
-        # Everything about a body stands in one flat list, so that a batch is a few gathers.
         shapes = [
             (size * dataset.meshes[shape].vertices[order]).astype(np.float32)
-            for recording, orders in zip(recordings, dataset.point_orders, strict=True)
+            for dataset in datasets
+            for recording, orders in zip(dataset.recordings, dataset.point_orders, strict=True)
             for shape, size, order in zip(recording.shape, recording.size, orders, strict=True)
         ]
-        self.sizes = Sizes(np.array([each.num_bodies for each in recordings]), np.array([len(each) for each in shapes]))
-        self._shapes = np.concatenate(shapes)
-        self._properties = np.concatenate([np.stack([r.mass, r.friction, r.restitution], -1) for r in recordings])
-        self._poses = np.concatenate(
-            [np.concatenate([r.positions, r.quaternions], -1).swapaxes(0, 1).reshape(-1, 7) for r in recordings]
-        )
-        self._first_body, self._first_point = starts(self.sizes.bodies), starts(self.sizes.points)
-        self._first_pose = starts(self._frames[self.sizes.scene])
+        self.sizes = Sizes(self._tracks.bodies, np.array([len(each) for each in shapes]))
+        self._shapes, self._first_point = np.concatenate(shapes), starts(self.sizes.points)
         self._epoch = functools.lru_cache(maxsize=2)(self._shuffled_scenes)
 
     def _shuffled_scenes(self, epoch: int) -> Int[np.ndarray, " samples"]:
-        scenes = np.repeat(np.arange(len(self._frames)), self._appearances)
+        scenes = np.repeat(np.arange(len(self._tracks.frames)), self._appearances)
         return np.random.default_rng([self._seed, 0, epoch]).permutation(scenes)
 
     def draw(self, update: int) -> Draw:
@@ -117,9 +102,8 @@ class WindowSampler:
         scene = self._epoch(epoch)[number * self.batch_size :][: self.batch_size]
         uniform = np.random.default_rng([self._seed, 1, update]).random((len(scene), 5 + self.sizes.bodies.max()))
         for_stride, for_start, turned, for_angle, permuted = uniform.T[:5]
-        thresholds = np.cumsum(settings.stride_weights)[:-1] / sum(settings.stride_weights)
-        stride = np.array(settings.strides)[np.searchsorted(thresholds, for_stride, side="right")]
-        choices = self._frames[scene] - (settings.frames - 1) * stride - settings.skip_first_frames
+        stride = np.array(settings.strides)[choose(settings.stride_weights, for_stride)]
+        choices = self._tracks.frames[scene] - (settings.frames - 1) * stride - settings.skip_first_frames
         degrees = _ANGLE_STEP * (1 + np.floor(for_angle * (360 // _ANGLE_STEP - 1)))
         return Draw(
             scene=scene,
@@ -129,20 +113,18 @@ class WindowSampler:
             body_keys=uniform[:, 5:] * (permuted < settings.permutation_probability)[:, None],
         )
 
-    def sizes_of(self, scenes: Int[np.ndarray, " windows"]) -> Sizes:
-        counts = self.sizes.bodies[scenes]
-        return Sizes(counts, self.sizes.points[np.repeat(self._first_body[scenes], counts) + counting(counts)])
-
     def pack(self, draw: Draw, capacity: Capacity) -> PosedWindows:
         counts = self.sizes.bodies[draw.scene]
         window, number = np.repeat(np.arange(len(counts)), counts), counting(counts)
-        bodies = self._first_body[draw.scene][window] + number[np.lexsort((draw.body_keys[window, number], window))]
+        bodies = (
+            self._tracks.first_body[draw.scene][window] + number[np.lexsort((draw.body_keys[window, number], window))]
+        )
         placement = place(Sizes(counts, self.sizes.points[bodies]), draw.stride, capacity)
         frames = draw.start[:, None] + draw.stride[:, None] * np.arange(self.settings.frames)
-        poses = self._poses[self._first_pose[bodies, None] + np.pad(frames, [(0, 0), (1, 0)])[window]]
+        poses = self._tracks.poses(bodies, np.pad(frames, [(0, 0), (1, 0)])[window])
         return PosedWindows(
             layout=placement.layout,
-            properties=placement.in_slots(self._properties[bodies]),
+            properties=placement.in_slots(self._tracks.properties[bodies]),
             shapes=placement.in_tiles(self._shapes, self._first_point[bodies]),
             poses=placement.in_slots(poses),
             angle=placement.in_slots(draw.angle[window]),

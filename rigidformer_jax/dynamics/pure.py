@@ -16,7 +16,7 @@ from rigidformer_jax.model.folding import fold
 from rigidformer_jax.model.precision import resolve
 from rigidformer_jax.model.trained import Model
 from rigidformer_jax.scene.limits import MAX_FRAMES, check_limit
-from rigidformer_jax.scene.packed import PackedFrames, origin_of, pack
+from rigidformer_jax.scene.packed import PackedFrames, origin_of
 from rigidformer_jax.scene.scene import Scene
 
 
@@ -43,8 +43,9 @@ class Start(struct.PyTreeNode):
     frame_rate: float = struct.field(pytree_node=False)
 
     @classmethod
-    def of(cls, scene: Scene) -> "Start":
-        packed, placement = pack([scene], slice(-2, None))
+    def of(cls, model: Model, scene: Scene) -> "Start":
+        model.check(scene)
+        packed, placement = model.pack([scene], slice(-2, None))
         positions = np.stack([body.positions[-2:] for body in scene.bodies], axis=1)
         rotations = np.stack([body.rotations[-2:] for body in scene.bodies], axis=1)
         seconds, origin = scene.stride / scene.frame_rate, origin_of(scene)

@@ -12,9 +12,9 @@ from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.model.precision import resolve
 from rigidformer_jax.model.trained import Model
 from rigidformer_jax.scene.batch import Batch, as_batch
-from rigidformer_jax.scene.layout import starts
 from rigidformer_jax.scene.limits import MAX_ARRAY_BYTES, MAX_FRAMES, check_limit
-from rigidformer_jax.scene.packed import pack, sizes_of
+from rigidformer_jax.scene.packed import sizes_of
+from rigidformer_jax.scene.runs import starts
 from rigidformer_jax.scene.scene import Scene
 
 # What one program takes on, which keeps its memory to a few GB. A larger scene runs alone.
@@ -42,8 +42,10 @@ def rollout(
     paths: dict[int, tuple[Path, np.ndarray]] = {}
     for indices in _shares(batch.scenes):
         scenes = [batch.scenes[index] for index in indices]
-        start, placement = pack(scenes, slice(warmup_frames - 2, warmup_frames))
-        path = unroll(model.folded, start, steps=num_frames - warmup_frames, precision=resolve(model.precision))
+        start, placement = model.pack(scenes, slice(warmup_frames - 2, warmup_frames))
+        network = model.folded(bodies=len(start.layout.points))
+        path = unroll(network, start, steps=num_frames - warmup_frames, precision=resolve(model.precision))
+        # A rotation that is not finite shows here too, through the floor's lift.
         if not np.isfinite(path.pose.translation).all():
             frame = warmup_frames + np.argwhere(~np.isfinite(path.pose.translation))[0, 0]
             raise Diverged(f"the rollout is not finite from frame {frame} on: the weights cannot handle this input.")
@@ -68,7 +70,7 @@ def _check(model: Model, scenes: Sequence[Scene], num_frames: int, warmup_frames
     check_limit(int(num_frames) * bodies * _BYTES_PER_BODY_STEP, MAX_ARRAY_BYTES, "bytes of poses")
     for index, scene in enumerate(scenes):
         with naming(f"scene {index}" if len(scenes) > 1 else ""):
-            model.check_timing(scene.stride, scene.frame_rate)
+            model.check(scene)
             if scene.num_frames < warmup_frames:
                 raise InputError(f"it has {scene.num_frames} frames, fewer than the {warmup_frames} of the warm-up.")
     return int(warmup_frames)

@@ -39,8 +39,7 @@ def scan(
     return jax.numpy.concatenate(last), path
 
 
-@functools.partial(jax.jit, static_argnames=("structure", "precision"))
-def chunk(
+def _chunk(
     weights: list[Array],
     start: PackedFrames,
     frames: Array,
@@ -52,10 +51,18 @@ def chunk(
     return scan(structure.unflatten(weights), start.unpack()[0], frames, steps=CHUNK, precision=precision)
 
 
+@functools.cache
+def compiled_chunk(*, tuned: bool) -> jax.stages.Wrapped:
+    """`tuned` lets a GPU search among kernels of its own for the products, which doubles the time to compile."""
+    options = {} if tuned else {"xla_gpu_enable_triton_gemm": False}
+    return jax.jit(_chunk, static_argnames=("structure", "precision"), compiler_options=options)
+
+
 def unroll(network: Network, start: PackedFrames, *, steps: int, precision: Precision) -> Path:
     """The path from two frames, on the host."""
     weights, structure = jax.tree.flatten(network)
     start = jax.device_put(start)
+    chunk = compiled_chunk(tuned=network.gains_from_tuning(precision, bodies=len(start.layout.points)))
     frames, paths = start.frames, []
     for _ in range(-(-steps // CHUNK)):
         frames, path = chunk(weights, start, frames, structure=structure, precision=precision)

@@ -21,13 +21,13 @@ def cube() -> Mesh:
     lattice = np.array(list(itertools.product(np.linspace(-0.5, 0.5, 4), repeat=3)))
     points = lattice[np.abs(lattice).max(axis=1) == 0.5]
     # A hull skips points inside a flat side, so the triangles come from a slightly inflated copy.
-    return _convex(points, inflated=points * (1 - 0.01 * (points**2).sum(axis=1, keepdims=True)))
+    return convex(points, inflated=points * (1 - 0.01 * (points**2).sum(axis=1, keepdims=True)))
 
 
 def cylinder() -> Mesh:
     """Two rings of 32 points around the z axis."""
     angles = np.arange(32) * (2 * np.pi / 32)
-    return _convex(0.5 * np.array([(np.cos(angle), np.sin(angle), z) for z in (-1, 1) for angle in angles]))
+    return convex(0.5 * np.array([(np.cos(angle), np.sin(angle), z) for z in (-1, 1) for angle in angles]))
 
 
 def sphere() -> Mesh:
@@ -35,15 +35,15 @@ def sphere() -> Mesh:
     z = (np.arange(32) + 0.5) / 32
     angles = np.arange(32) * np.pi * (3 - np.sqrt(5))
     upper = np.stack([np.sqrt(1 - z**2) * np.cos(angles), np.sqrt(1 - z**2) * np.sin(angles), z], axis=1)
-    return _convex(0.5 * np.concatenate([upper, -upper]))
+    return convex(0.5 * np.concatenate([upper, -upper]))
 
 
 def slab() -> Mesh:
     """A floor as wide as KuBasic's, with its top at z = 0."""
-    return _convex(np.array(list(itertools.product((-40.0, 40.0), (-40.0, 40.0), (-1.0, 0.0)))))
+    return convex(np.array(list(itertools.product((-40.0, 40.0), (-40.0, 40.0), (-1.0, 0.0)))))
 
 
-def _convex(points: Float[np.ndarray, "n 3"], *, inflated: Float[np.ndarray, "n 3"] | None = None) -> Mesh:
+def convex(points: Float[np.ndarray, "n 3"], *, inflated: Float[np.ndarray, "n 3"] | None = None) -> Mesh:
     # Rounding hides the last bits of sin and cos, which differ between machines.
     points = points.round(6) + 0.0
     hull = ConvexHull(points if inflated is None else inflated)

@@ -12,6 +12,7 @@ from rigidformer_jax.dynamics.trajectory import Trajectory
 from rigidformer_jax.engines.recording import GRAVITY, rotation_matrix
 from rigidformer_jax.evaluation.metrics import conjugate, product
 from rigidformer_jax.evaluation.protocol import Poses, Trial
+from rigidformer_jax.geometry.solid import solid_of_mesh
 from rigidformer_jax.model.trained import Model
 from rigidformer_jax.scene.batch import Batch, as_batch
 from rigidformer_jax.scene.body import Body
@@ -32,15 +33,16 @@ def _scenes(dataset: Dataset, index: int, trials: Sequence[Trial]) -> Iterator[S
     recording, orders = dataset.recordings[index], dataset.point_orders[index]
     frames = [entry * trial.stride for trial in trials for entry in range(trial.warmup)]
     points = [recording.world_points(body, dataset.meshes[shape], frames) for body, shape in enumerate(recording.shape)]
-    positions = recording.positions[frames].astype(np.float64)
-    rotations = rotation_matrix(recording.quaternions[frames])
+    origin, turn = recording.positions[frames].astype(np.float64), rotation_matrix(recording.quaternions[frames])
+    shapes = zip(recording.shape, recording.size, strict=True)
+    solids = [solid_of_mesh(dataset.meshes[shape]).scaled(size) for shape, size in shapes]
     properties = np.stack([recording.mass, recording.friction, recording.restitution], axis=-1)
     given = slice(0, 0)
     for trial in trials:
         given = slice(given.stop, given.stop + trial.warmup)
         # Not through `make_body`: posed meshes are rigid already, and it refuses anchors that training accepts.
         bodies = (
-            Body(own[given], own[given], own[0], orders[i], positions[given, i], rotations[given, i], properties[i])
+            Body(own[given], own[given], own[0], orders[i], origin[given, i], turn[given, i], properties[i], solids[i])
             for i, own in enumerate(points)
         )
         yield Scene(tuple(bodies), trial.stride, recording.frame_rate)

@@ -6,7 +6,8 @@ import weakref
 import numpy as np
 
 from rigidformer_jax.data.dataset import Dataset
-from rigidformer_jax.dynamics.rollout import Diverged, rollout
+from rigidformer_jax.dynamics.rollout import rollout
+from rigidformer_jax.errors import InputError
 from rigidformer_jax.evaluation.metrics import position_rmse
 from rigidformer_jax.evaluation.predictors import in_one_list, warmup_batches
 from rigidformer_jax.evaluation.protocol import Trial, warmup_for
@@ -32,7 +33,7 @@ def selection_score(model: Model, dataset: Dataset) -> float:
     trial, batch = prepared[stride]
     try:
         positions = in_one_list(rollout(model, batch, trial.num_entries), "positions")
-    except Diverged:
+    except InputError:  # It diverged, or the network refuses a scene.
         return math.inf
     entries = np.maximum(trial.warmup, np.array([[2], [3], [4]]) * trial.last_entries // 4)
     errors = position_rmse(positions, trial.truth.positions, trial.bodies)

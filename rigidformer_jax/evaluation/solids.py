@@ -1,16 +1,13 @@
 """The volume that a mesh stands for, as convex parts and closed concave surfaces."""
 
-from collections.abc import Iterator
-
 import numpy as np
 from jaxtyping import Float, Int
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from scipy.spatial import ConvexHull, QhullError
 
 from rigidformer_jax.evaluation.concave import ClosedSurface
 from rigidformer_jax.evaluation.convex import Convex
 from rigidformer_jax.geometry.mesh import Mesh
+from rigidformer_jax.geometry.pieces import is_closed, pieces
 
 # A piece is convex if it departs from its hull by no more than this share of its width and of its area.
 _CONVEX_TOLERANCE = 1e-3
@@ -28,11 +25,11 @@ class Solid:
         vertices, same = np.unique(mesh.vertices, axis=0, return_inverse=True)
         left = same.ravel()[np.concatenate([mesh.faces[:0], *self._take_hulls(mesh.vertices, mesh.faces)])]
         left = left[(left != np.roll(left, 1, axis=1)).all(axis=1)]
-        pieces = self._take_hulls(vertices, left)
-        self.concave = [ClosedSurface(vertices[faces]) for faces in pieces if _is_closed(faces)]
-        self.is_open = len(self.concave) < len(pieces)
+        others = self._take_hulls(vertices, left)
+        self.concave = [ClosedSurface(vertices[faces]) for faces in others if is_closed(faces)]
+        self.is_open = len(self.concave) < len(others)
 
-        triangles = vertices[np.concatenate([left[:0], *pieces])]
+        triangles = vertices[np.concatenate([left[:0], *others])]
         longest = np.linalg.norm(triangles - np.roll(triangles, 1, axis=1), axis=-1).max(axis=1)
         self.triangles = triangles[_areas(triangles) > _SLIVER * longest**2]
         self.vertices = mesh.vertices[np.unique(mesh.faces)]
@@ -55,20 +52,12 @@ class Solid:
     def _take_hulls(self, vertices: Float[np.ndarray, "n 3"], faces: Int[np.ndarray, "f 3"]) -> list[np.ndarray]:
         """Keeps the convex pieces, and returns the faces of each other one."""
         others = []
-        for piece in _pieces(faces):
+        for piece in pieces(faces):
             if (hull := _hull_if_convex(vertices, piece)) is None:
                 others.append(piece)
             else:
                 self.hulls.append(Convex.of_hull(hull))
         return others
-
-
-def _pieces(faces: Int[np.ndarray, "f 3"]) -> Iterator[Int[np.ndarray, "_ 3"]]:
-    if len(faces):
-        links = (np.ones(faces.size), (faces.ravel(), np.roll(faces, 1, axis=1).ravel()))
-        labels = connected_components(coo_array(links, shape=(faces.max() + 1,) * 2), directed=False)[1][faces[:, 0]]
-        order = np.argsort(labels, kind="stable")
-        yield from np.split(faces[order], np.flatnonzero(np.diff(labels[order])) + 1)
 
 
 def _hull_if_convex(vertices: Float[np.ndarray, "n 3"], faces: Int[np.ndarray, "f 3"]) -> ConvexHull | None:
@@ -86,11 +75,6 @@ def _hull_if_convex(vertices: Float[np.ndarray, "n 3"], faces: Int[np.ndarray, "
         if ((some @ planes[:, :3].T + planes[:, 3]).max(axis=1) < -deepest).any():
             return None
     return hull
-
-
-def _is_closed(faces: Int[np.ndarray, "f 3"]) -> bool:
-    edges = np.sort(np.stack([faces, np.roll(faces, 1, axis=1)], axis=-1).reshape(-1, 2), axis=1)
-    return bool((np.unique(edges, axis=0, return_counts=True)[1] % 2 == 0).all())
 
 
 def _areas(triangles: Float[np.ndarray, "f 3 3"]) -> Float[np.ndarray, " f"]:

@@ -2,7 +2,6 @@
 
 import numpy as np
 from jaxtyping import Float, Int
-from numpy.typing import ArrayLike
 
 TIE_TOLERANCE = 1e-9
 # Clouds are ordered together to share NumPy's cost per call, but only as many as stay in the CPU's cache.
@@ -11,7 +10,7 @@ _STEPS_BETWEEN_SWEEPS = 64
 
 
 def farthest_point_order(
-    points: Float[ArrayLike, "*batch n 3"], count: int | None = None
+    points: Float[np.ndarray, "*batch n 3"], count: int | None = None
 ) -> Int[np.ndarray, "*batch count"]:
     """Indices of the first `count` points (all by default), each the farthest from those before it.
 

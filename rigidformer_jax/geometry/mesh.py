@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -76,10 +77,12 @@ def parse_obj(content: bytes) -> Mesh:
     return _checked(np.array(vertices), np.array(faces))
 
 
-def format_obj(mesh: Mesh) -> bytes:
-    """An OBJ file from which `parse_obj` gets `mesh` back exactly."""
+def format_obj(mesh: Mesh, groups: Iterable[Int32[np.ndarray, "_ 3"]] | None = None) -> bytes:
+    """An OBJ file from which `parse_obj` gets `mesh` back exactly. `groups` divides its faces into `o` groups."""
     lines = [f"v {x!r} {y!r} {z!r}\n" for x, y, z in mesh.vertices.tolist()]
-    lines += [f"f {a} {b} {c}\n" for a, b, c in (mesh.faces + 1).tolist()]
+    for number, faces in enumerate([mesh.faces] if groups is None else groups):
+        lines += [] if groups is None else [f"o part_{number}\n"]
+        lines += [f"f {a} {b} {c}\n" for a, b, c in (faces + 1).tolist()]
     return "".join(lines).encode()
 
 

@@ -1,5 +1,6 @@
 """Exact nearest points between tiles of points, without a matrix of all point pairs."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 # Bounds the memory of a backend that writes out the distances before it takes their minimum.
+_BLOCK = (4, 8)
 _PAIRS_AT_ONCE = {"gpu": 2**19}
 _PAIRS_AT_ONCE_ELSEWHERE = 2**8
 
@@ -19,22 +21,27 @@ class TilePairs(NamedTuple):
     of_tile: Int[Array, "tiles partners"]
 
 
-def _squared_distances(
-    queries: Float[Array, "3 ... places"], candidates: Float[Array, "3 ... candidates places"]
-) -> Float[Array, "... candidates places"]:
-    # Subtracting first stays accurate far from the origin, where |p|^2 + |q|^2 - 2 p.q does not.
-    x, y, z = ((candidates[axis] - queries[axis][..., None, :]) ** 2 for axis in range(3))
-    return x + y + z
+def _squared_distance(a: Float[Array, "3 ..."], b: Float[Array, "3 ..."]) -> Int[Array, "..."]:
+    """As the integer with the same bits, which sorts the same way and has a cheaper minimum."""
+    # Subtracting first stays accurate far from the origin, where |a|^2 + |b|^2 - 2 a.b does not.
+    squared = (a[0] - b[0]) ** 2 + (a[1] - b[1]) ** 2 + (a[2] - b[2]) ** 2
+    return squared.view(f"int{8 * squared.itemsize}")
 
 
-def _distance_to_partners(
-    coordinates: Float[Array, "3 tiles places"], pairs: TilePairs
-) -> Float[Array, "pairs places"]:
+def _distance_to_partners(coordinates: Float[Array, "3 tiles places"], pairs: TilePairs) -> Int[Array, "pairs places"]:
     """The squared distance from each point of a pair's query to the nearest point of its partner."""
+    query_parts, partner_parts = _BLOCK if jax.default_backend() == "gpu" else (1, 1)
 
     def search(pair: tuple[Array, Array]) -> Array:
-        query, partner = pair
-        return _squared_distances(coordinates[:, query], coordinates[:, partner, :, None]).min(axis=-2)
+        queries, partners = coordinates[:, pair[0], None, :], coordinates[:, pair[1], :, None]
+        # One thread takes a block of point pairs, and so loads each coordinate once for many distances.
+        minima = [
+            functools.reduce(jnp.minimum, [_squared_distance(a, b) for b in jnp.split(partners, partner_parts, -2)])
+            for a in jnp.split(queries, query_parts, -1)
+        ]
+        most = [jnp.array(jnp.iinfo(part.dtype).max, part.dtype) for part in minima]
+        lowest = jax.lax.reduce(minima, most, lambda a, b: list(map(jnp.minimum, a, b)), [minima[0].ndim - 2])
+        return jnp.concatenate(lowest, axis=-1)
 
     at_once = _PAIRS_AT_ONCE.get(jax.default_backend(), _PAIRS_AT_ONCE_ELSEWHERE)
     if len(pairs.query) <= at_once:
@@ -48,5 +55,5 @@ def to_nearest(points: Float[Array, "tiles places 3"], pairs: TilePairs) -> Floa
     # A minimum is much cheaper than its index, so the index is sought only in the tile that wins.
     best = jnp.argmin(_distance_to_partners(coordinates, pairs)[pairs.of_tile], axis=1)
     tile = pairs.partner[jnp.take_along_axis(pairs.of_tile, best, axis=1, mode="promise_in_bounds")]
-    place = jnp.argmin(_squared_distances(coordinates, coordinates[:, tile].mT), axis=-2)
+    place = jnp.argmin(_squared_distance(coordinates[..., None], coordinates[:, tile]), axis=-1)
     return points[tile, place] - points

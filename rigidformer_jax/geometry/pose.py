@@ -44,6 +44,15 @@ def rotation_from_vector(vector: Float[Array, "... 3"]) -> Float[Array, "... 3 3
     return rotation_from_wxyz(jnp.concatenate([jnp.cos(angle / 2), vector * jnp.sin(angle / 2) / angle], axis=-1))
 
 
+def vector_from_rotation(rotation: Float[Array, "... 3 3"]) -> Float[Array, "... 3"]:
+    """The inverse of `rotation_from_vector`, for turns well short of a half."""
+    skew = (rotation - rotation.mT) / 2
+    axial = jnp.stack([skew[..., 2, 1], skew[..., 0, 2], skew[..., 1, 0]], axis=-1)
+    sine = jnp.sqrt(jnp.sum(axial**2, axis=-1) + 1e-12)
+    cosine = (jnp.trace(rotation, axis1=-2, axis2=-1) - 1) / 2
+    return axial * (jnp.arctan2(sine, cosine) / sine)[..., None]
+
+
 class Pose(NamedTuple):
     """The motion `x -> rotation @ x + translation`."""
 

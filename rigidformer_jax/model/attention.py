@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
+from rigidformer_jax.geometry.pose import times
 from rigidformer_jax.model.config import NetworkConfig
 from rigidformer_jax.model.layers import Dense, RMSNorm, Rng, Stack
 from rigidformer_jax.model.mode import Mode
@@ -14,6 +15,7 @@ from rigidformer_jax.model.precision import einsum, narrow, widen
 
 # Up to this many keys, products are cheaper elementwise than as a batch of tiny matrices.
 _FEW_KEYS = 4
+_FEW_SCORES = 1024
 # Longer groups attend in blocks of queries, which bounds the memory that their scores take.
 _QUERIES_AT_ONCE = 1024
 
@@ -24,13 +26,17 @@ class Rope(NamedTuple):
     cos: Float[Array, "... rows 1 d"]
     sin: Float[Array, "... rows 1 d"]
 
+    @staticmethod
+    def rates(frequencies: Float[Array, " F"], head_width: int) -> Float[Array, "3 d"]:
+        """Each channel's signed angle for one metre along each axis. Channels past the first 6 F do not turn."""
+        rates = jnp.kron(jnp.eye(3), (frequencies[:, None] * jnp.array([-1, 1])).reshape(1, -1))
+        return jnp.pad(rates, [(0, 0), (0, head_width - rates.shape[1])])
+
     @classmethod
-    def at(cls, positions: Float[Array, "... rows 3"], frequencies: Float[Array, " F"], head_width: int) -> "Rope":
-        angles = (positions[..., None] * frequencies).reshape(*positions.shape[:-1], 1, -1)
-        angles = jnp.pad(angles, [(0, 0)] * (angles.ndim - 1) + [(0, head_width // 2 - angles.shape[-1])])
-        signed = jnp.stack([-angles, angles], axis=-1).reshape(*angles.shape[:-1], head_width)
+    def at(cls, positions: Float[Array, "... rows 3"], rates: Float[Array, "3 d"]) -> "Rope":
+        angles = times(positions, rates)[..., None, :]
         # Without the barrier, every head of every block would compute these again.
-        return cls(*jax.lax.optimization_barrier((jnp.cos(signed), jnp.sin(signed))))
+        return cls(*jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles))))
 
     def __call__(self, x: Float[Array, "... rows H d"]) -> Float[Array, "... rows H d"]:
         swapped = x.reshape(*x.shape[:-1], -1, 2)[..., ::-1].reshape(x.shape)
@@ -44,12 +50,19 @@ class _Attention(nnx.Module):
         self.key_norm = RMSNorm(config.head_width, stack)
         self.out = Dense.new(config.token_width, config.token_width, rng, stack)
 
+    def _turned(self, query: Array, key: Array, query_rope: Rope, key_rope: Rope, mode: Mode) -> tuple[Array, Array]:
+        # With the factors known first, the norm and the turn are one pass, and no float32 copy is written between them.
+        query_factor, key_factor = jax.lax.optimization_barrier(
+            (self.query_norm.factor(query), self.key_norm.factor(key))
+        )
+        query, key = query_rope(self.query_norm(query, query_factor)), key_rope(self.key_norm(key, key_factor))
+        return narrow(query, mode.precision), narrow(key, mode.precision)
+
     def _attend(
         self, projected: list[Array], query_rope: Rope, key_rope: Rope, mask: Bool[Array, "G q k"] | None, mode: Mode
     ) -> Float[Array, "... q D"]:
         query, gate, key, value = (x.reshape(*x.shape[:-1], self.heads, -1) for x in projected)
-        query = narrow(query_rope(self.query_norm(query)), mode.precision)
-        key = narrow(key_rope(self.key_norm(key)), mode.precision)
+        query, key = self._turned(query, key, query_rope, key_rope, mode)
         gated = _mix_in_blocks(query, key, value, mask, mode) * nnx.sigmoid(gate)
         return self.out(gated.reshape(projected[0].shape), mode)
 
@@ -101,6 +114,15 @@ def same_scene(queries: Array, keys: Array) -> Bool[Array, "G q k"]:
     return queries[:, :, None] == keys[:, None, :]
 
 
+def _mix_elementwise(query: Array, key: Array, value: Array, mask: Array | None, mode: Mode) -> Array:
+    query, key, value = (widen(x).swapaxes(-3, -2) for x in (query, key, value))
+    scores = jnp.sum(query[..., :, None, :] * key[..., None, :, :], axis=-1) * query.shape[-1] ** -0.5
+    if mask is not None:
+        scores = jnp.where(mask[:, None], scores, -jnp.inf)
+    weights = mode.dropout(nnx.softmax(scores)).swapaxes(-3, -2)
+    return narrow(jnp.sum(weights[..., None] * value[..., None, :, :, :], axis=-2), mode.precision)
+
+
 def _mix(
     query: Float[Array, "... q H d"],
     key: Float[Array, "... k H d"],
@@ -110,14 +132,20 @@ def _mix(
 ) -> Float[Array, "... q H d"]:
     scale = query.shape[-1] ** -0.5
     if mask is None and key.shape[-3] <= _FEW_KEYS:
-        scores = jnp.sum(widen(query)[..., :, None, :, :] * widen(key)[..., None, :, :, :], axis=-1)
-        weights = mode.dropout(nnx.softmax(scores * scale, axis=-2))
-        terms = [weights[..., k, :, None] * value[..., None, k, :, :] for k in range(key.shape[-3])]
-        return narrow(sum(terms[1:], terms[0]), mode.precision)
+        # One batch axis, since the CPU backend of JAX 0.10 crashes on reductions over arrays with many.
+        queries, keys, values = (widen(x).reshape(-1, *x.shape[-3:]) for x in (query, key, value))
+        weights = mode.dropout(nnx.softmax(jnp.sum(queries[:, :, None] * keys[:, None], axis=-1) * scale, axis=2))
+        terms = [weights[:, :, k, :, None] * values[:, None, k] for k in range(keys.shape[1])]
+        return narrow(sum(terms[1:], terms[0]), mode.precision).reshape(query.shape)
+    if mask is not None and mask.size <= _FEW_SCORES:
+        return _mix_elementwise(query, key, value, mask, mode)
     scores = widen(einsum("...qhd,...khd->...hqk", query, key, mode.precision)) * scale
     if mask is not None:
         scores = jnp.where(mask[:, None], scores, -jnp.inf)
-    return einsum("...hqk,...khd->...qhd", mode.dropout(nnx.softmax(scores)), value, mode.precision)
+    # In this order the channels stay the last axis, which makes moving the heads back cheap.
+    return einsum(
+        "...hqk,...hkd->...hqd", mode.dropout(nnx.softmax(scores)), value.swapaxes(-3, -2), mode.precision
+    ).swapaxes(-3, -2)
 
 
 def _mix_in_blocks(query: Array, key: Array, value: Array, mask: Array | None, mode: Mode) -> Array:

@@ -54,7 +54,6 @@ class DecoderLayer(nnx.Module):
 class Decoder(nnx.Module):
     def __init__(self, config: NetworkConfig, rng: Rng) -> None:
         width = config.token_width
-        self.head_width = config.head_width
         shape = (REGISTERS, width)
         registers = np.zeros(shape, np.float32) if rng is None else 0.02 * rng.standard_normal(shape, np.float32)
         self.registers = nnx.Param(registers)
@@ -72,7 +71,7 @@ class Decoder(nnx.Module):
         self,
         tokens: Float[Array, "T G L D"],
         centres: Float[Array, "T G L 3"],
-        frequencies: Float[Array, " F"],
+        rope_rates: Float[Array, "3 d"],
         films: list[Array],
         layout: Layout,
         mode: Mode,
@@ -82,7 +81,7 @@ class Decoder(nnx.Module):
         first_body = registers.shape[2]
         start = jnp.concatenate([registers, tokens], axis=2)
         positions = jnp.pad(centres - _scene_mean(centres, layout), [(0, 0), (0, 0), (first_body, 0), (0, 0)])
-        rope = Rope.at(positions, frequencies, self.head_width)
+        rope = Rope.at(positions, rope_rates)
 
         x, added, outputs = start, jnp.zeros_like(start), []
         for depth, (layer, film) in enumerate(zip(self.layers, films, strict=True)):

@@ -12,7 +12,7 @@ from rigidformer_jax.model.config import LEVELS, NetworkConfig
 from rigidformer_jax.model.features import FEATURES
 from rigidformer_jax.model.layers import BatchNorm, Dense, Film, Identity, Moments, Rng, modulate
 from rigidformer_jax.model.mode import Mode
-from rigidformer_jax.model.pooling import body_max, body_sum, subset
+from rigidformer_jax.model.pooling import body_max, body_max_and_sum, body_sum, subset
 from rigidformer_jax.model.precision import einsum, narrow
 from rigidformer_jax.scene.layout import Layout
 from rigidformer_jax.scene.packed import Bodies
@@ -105,8 +105,8 @@ class Encoder(nnx.Module):
         means = wide(layout.sum_over_tiles(weighted), mode)
         pools = [body_max(mode.record("vertex_features", wide(trunk, mode)), layout), means[:, :, 0]]
         for level, points, mask, size in zip(levels, subsets[1:], masks[1:], sizes[1:], strict=True):
-            active = jnp.where(mask[..., None], nnx.relu(level(points, mode)), 0)
-            pools += [body_max(active, layout), narrow(body_sum(active, layout) / size, mode.precision)]
+            largest, total = body_max_and_sum(jnp.where(mask[..., None], nnx.relu(level(points, mode)), 0), layout)
+            pools += [largest, narrow(total / size, mode.precision)]
         pooled = mode.record("pooled", jnp.concatenate(pools, axis=-1))
 
         latent = mode.record("latent", self.latent(mode.dropout(nnx.relu(self.pooled_hidden(pooled, mode))), mode))

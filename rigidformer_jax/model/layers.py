@@ -46,6 +46,10 @@ class Dense(nnx.Module):
         y = matmul(x, self.kernel.get_value(), mode.precision)
         return y + _spread(self.offset, y).astype(y.dtype)
 
+    def __getitem__(self, index: int) -> "Dense":
+        """One layer of a stack."""
+        return type(self)(self.kernel.get_value()[index], self.offset[index])
+
     def then(self, other: "Dense", mode: Mode) -> "Dense":
         """One layer that does the work of this one and then `other`."""
         kernel = matmul(self.kernel.get_value(), other.kernel.get_value(), mode.precision)
@@ -73,9 +77,11 @@ class RMSNorm(nnx.Module):
         self.gain = nnx.Param(np.ones((*stack, width), np.float32))
         self.eps = eps
 
-    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
-        x = widen(x)
-        return x * jax.lax.rsqrt(jnp.mean(x**2, axis=-1, keepdims=True) + self.eps) * _spread(self.gain.get_value(), x)
+    def factor(self, x: Float[Array, "... width"]) -> Float[Array, "... 1"]:
+        return jax.lax.rsqrt(jnp.mean(widen(x) ** 2, axis=-1, keepdims=True) + self.eps)
+
+    def __call__(self, x: Float[Array, "... width"], factor: Array | None = None) -> Float[Array, "... width"]:
+        return widen(x) * (self.factor(x) if factor is None else factor) * _spread(self.gain.get_value(), x)
 
 
 class BatchNorm(nnx.Module):

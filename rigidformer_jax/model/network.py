@@ -1,6 +1,6 @@
 """What the step, the rollout and the trainer ask of a network."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -8,7 +8,10 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from rigidformer_jax.model.mode import Mode
+from rigidformer_jax.model.precision import Precision
 from rigidformer_jax.scene.packed import Bodies
+from rigidformer_jax.scene.placement import Placement
+from rigidformer_jax.scene.scene import Scene
 
 Tensors = dict[str, Array]
 
@@ -27,6 +30,13 @@ class Network(nnx.Module):
         """Draws starting weights from `rng`. Without one they are placeholders."""
         self.config = config
 
+    def check(self, scene: Scene) -> None:
+        """Fails for a scene that this network cannot handle."""
+
+    def solids(self, scenes: Sequence[Scene], placement: Placement) -> Any:
+        """The arrays that this network wants as `Bodies.solids`."""
+        return None
+
     def context(self, bodies: Bodies, mode: Mode) -> Any:
         """What is computed once for a rollout or a window, since no step changes it."""
         raise NotImplementedError
@@ -41,6 +51,10 @@ class Network(nnx.Module):
     ) -> Float[Array, "T O 4 3"]:
         """Accelerations in metres per frame squared, gravity included. The T steps do not affect each other."""
         raise NotImplementedError
+
+    def gains_from_tuning(self, precision: Precision, *, bodies: int) -> bool:
+        """Whether a GPU steps this many bodies faster with kernels searched for them than with the library's."""
+        return False
 
     def merge_layers(self) -> None:
         """Merges, in place, the layers that inference need not keep apart."""

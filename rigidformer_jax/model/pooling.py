@@ -1,23 +1,39 @@
 """Maxima and means over the points of each body."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from rigidformer_jax.model.precision import widen
+from rigidformer_jax.scene.capacity import TILE
 from rigidformer_jax.scene.layout import Layout
+
+
+def _chain(operation: Callable[[Array, Array], Array], x: Float[Array, "T N length C"]) -> Float[Array, "T N C"]:
+    # On a GPU, chains of elementwise operations fuse into one pass over `x`, six times as fast as the reductions.
+    return functools.reduce(operation, jnp.unstack(x, axis=2))
+
+
+def _chained(length: int) -> bool:
+    return length <= TILE and jax.default_backend() == "gpu"
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
 def _max(x: Float[Array, "T N length C"], length: int) -> Float[Array, "T N C"]:
-    # A chain of elementwise operations fuses with its neighbours and reads `x` once. A reduction does neither as well.
-    return functools.reduce(jnp.maximum, jnp.unstack(x, axis=2)) if length <= 64 else x.max(axis=2)
+    return _chain(jnp.maximum, x) if _chained(length) else x.max(axis=2)
 
 
 def _max_forward(x: Array, length: int) -> tuple[Array, Array]:
-    return x.max(axis=2), jnp.argmax(x, axis=2)
+    largest = _max(x, length)
+    if not _chained(length):
+        return largest, jnp.argmax(x, axis=2)
+    winner = jnp.zeros(largest.shape, jnp.int8)
+    for place, value in reversed(list(enumerate(jnp.unstack(x, axis=2)))):
+        winner = jnp.where(value == largest, place, winner)
+    return largest, winner
 
 
 def _max_backward(length: int, winner: Array, gradient: Array) -> tuple[Array]:
@@ -28,13 +44,30 @@ def _max_backward(length: int, winner: Array, gradient: Array) -> tuple[Array]:
 _max.defvjp(_max_forward, _max_backward)
 
 
+@jax.custom_jvp
+def _sum(x: Float[Array, "T N length C"]) -> Float[Array, "T N C"]:
+    return _chain(jnp.add, x) if _chained(x.shape[2]) else x.sum(axis=2)
+
+
+_sum.defjvps(lambda tangent, *_: tangent.sum(axis=2))
+
+
+def _max_over_tiles(x: Float[Array, "T K C"], layout: Layout) -> Float[Array, "T O C"]:
+    return x if layout.tiles_are_bodies else _max(layout.to_bodies(x), layout.tiles.shape[1])
+
+
 def body_max(x: Float[Array, "T K places C"], layout: Layout) -> Float[Array, "T O C"]:
-    by_tile = _max(x, x.shape[2])
-    return by_tile if layout.tiles_are_bodies else _max(layout.to_bodies(by_tile), layout.tiles.shape[1])
+    # The barriers here keep each pass over the points a kernel of its own.
+    return _max_over_tiles(jax.lax.optimization_barrier(_max(x, x.shape[2])), layout)
+
+
+def body_max_and_sum(x: Float[Array, "T K places C"], layout: Layout) -> tuple[Array, Array]:
+    largest, total = jax.lax.optimization_barrier((_max(x, x.shape[2]), _sum(widen(x))))
+    return _max_over_tiles(largest, layout), layout.sum_over_tiles(total)
 
 
 def body_sum(x: Float[Array, "T K places C"], layout: Layout) -> Float[Array, "T O C"]:
-    return layout.sum_over_tiles(widen(x).sum(axis=2))
+    return layout.sum_over_tiles(x.sum(axis=2))
 
 
 def subset(layout: Layout, halvings: int) -> tuple[Bool[Array, "K places"], Float[Array, "O 1"]]:

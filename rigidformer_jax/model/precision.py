@@ -9,6 +9,8 @@ from jaxtyping import Array, BFloat16, Float
 from rigidformer_jax.errors import InputError
 
 Precision = Literal["highest", "high", "bfloat16"]
+# Up to this many bodies, a step takes the time of reading the weights and not that of the arithmetic.
+FEW_BODIES = 32
 
 
 def resolve(precision: str) -> Precision:
@@ -40,21 +42,35 @@ def _split(x: Float[Array, "*shape"]) -> tuple[BFloat16[Array, "*shape"], BFloat
     return high.astype(jnp.bfloat16), (x - high).astype(jnp.bfloat16)
 
 
-def stored(kernel: Float[Array, "... in out"], precision: Precision) -> Array:
-    """A constant kernel in the form in which `matmul` reads it fastest."""
-    if precision == "high":
+def stored(kernel: Float[Array, "... in out"], precision: Precision, *, split: bool) -> Array:
+    """A constant kernel in the form in which `matmul` reads it fastest.
+
+    With `split`, the three passes of `high` become one bfloat16 product of triple depth. That is faster for many rows.
+    For few, the time goes into reading the kernel, which is then half as large again.
+    """
+    # Matrix units need a multiple of 8, and the compiler would pad the kernel again in every step.
+    kernel = _widened(kernel.mT, -(-kernel.shape[-2] // 8) * 8).mT
+    if precision == "high" and split:
         high, low = _split(kernel)
         return jnp.concatenate([high, high, low], axis=-2)
     return narrow(kernel, precision)
 
 
+def _tripled(x: Float[Array, "... width"]) -> BFloat16[Array, "... 3*width"]:
+    high, low = _split(x)
+    return jnp.concatenate([high, low, high], axis=-1)
+
+
+def _widened(x: Float[Array, "... fewer"], width: int) -> Float[Array, "... width"]:
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])]) if width > x.shape[-1] else x
+
+
 def matmul(x: Float[Array, "... in"], kernel: Float[Array, "*stack in out"], precision: Precision) -> Array:
-    """`x @ kernel`. A stack of kernels pairs up with the first axis of `x`."""
+    """`x @ kernel`, for a plain or a `stored` kernel. A stack of kernels pairs up with the first axis of `x`."""
     subscripts = "...i,io->...o" if kernel.ndim == 2 else "s...i,sio->s...o"
     if precision == "high" and kernel.dtype == jnp.bfloat16:
-        # The three passes as one product of triple depth.
-        high, low = _split(x)
-        return jnp.einsum(
-            subscripts, jnp.concatenate([high, low, high], axis=-1), kernel, preferred_element_type=x.dtype
-        )
-    return einsum(subscripts, x, kernel, precision)
+        tripled = _tripled(_widened(x, kernel.shape[-2] // 3))
+        product = jnp.einsum(subscripts, tripled, kernel, preferred_element_type=x.dtype)
+        # Fused with what follows, a stack of products would not go to cuBLAS, and would take 40% longer.
+        return product if kernel.ndim == 2 else jax.lax.optimization_barrier(product)
+    return einsum(subscripts, _widened(x, kernel.shape[-2]), kernel, precision)

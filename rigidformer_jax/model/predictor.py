@@ -102,6 +102,7 @@ class Predictor(nnx.Module):
         inputs = jnp.concatenate([narrow(x, mode.precision) for x in (*anchor_inputs, reference)], axis=-1)
         query = mode.record("query", self.query(inputs, mode))
         scales = self.scales(query, tokens, anchor_rope, body_rope, layout, mode)
-        x = self.fusion_norm(jnp.concatenate([*narrow(scales, mode.precision), embedded], axis=-1))
+        side_by_side = jnp.moveaxis(narrow(scales, mode.precision), 0, -2).reshape(*query.shape[:-1], -1)
+        x = self.fusion_norm(jnp.concatenate([side_by_side, embedded], axis=-1))
         x = self.hidden_norm(mode.dropout(swiglu(self.fusion(x, mode))))
         return self.out(mode.record("head_hidden", mode.dropout(swiglu(self.hidden(x, mode)))), mode)

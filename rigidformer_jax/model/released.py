@@ -13,6 +13,7 @@ from rigidformer_jax.model.features import point_features
 from rigidformer_jax.model.layers import Rng
 from rigidformer_jax.model.mode import Mode
 from rigidformer_jax.model.network import Constant, Network
+from rigidformer_jax.model.precision import FEW_BODIES, Precision
 from rigidformer_jax.model.predictor import Predictor, PredictorContext
 from rigidformer_jax.scene.packed import Bodies
 
@@ -21,6 +22,7 @@ class Context(NamedTuple):
     encoder: EncoderContext
     decoder: list[Array]
     predictor: PredictorContext
+    rope_rates: Float[Array, "3 d"]
 
 
 class RigidFormer(Network):
@@ -35,6 +37,9 @@ class RigidFormer(Network):
         # In rad/m. The author's averaging lets these drift, so checkpoints carry their own.
         self.frequencies = Constant(np.logspace(0, 1, config.rope_frequencies, dtype=np.float32))
 
+    def gains_from_tuning(self, precision: Precision, *, bodies: int) -> bool:
+        return precision == "high" or (precision == "bfloat16" and bodies <= FEW_BODIES)
+
     def merge_layers(self) -> None:
         self.encoder.merge_layers()
 
@@ -43,6 +48,7 @@ class RigidFormer(Network):
             self.encoder.context(bodies, mode),
             self.decoder.context(bodies.layout, mode),
             self.predictor.context(bodies, mode),
+            Rope.rates(self.frequencies.get_value(), self.config.head_width),
         )
 
     def __call__(
@@ -60,10 +66,10 @@ class RigidFormer(Network):
 
         features = mode.record("features", point_features(bodies, previous, current))
         tokens, summaries = self.encoder(features, context.encoder, layout, mode)
-        anchors, frequencies = layout.at_anchors(current), self.frequencies.get_value()
+        anchors = layout.at_anchors(current)
         centres = grouped(anchors.mean(axis=2))
-        depths = self.decoder(grouped(tokens), centres, frequencies, context.decoder, layout, mode)
-        anchor_rope, body_rope = (Rope.at(x, frequencies, self.config.head_width) for x in (grouped(anchors), centres))
+        depths = self.decoder(grouped(tokens), centres, context.rope_rates, context.decoder, layout, mode)
+        anchor_rope, body_rope = (Rope.at(x, context.rope_rates) for x in (grouped(anchors), centres))
         inputs = [grouped(layout.at_anchors(features)), grouped(summaries)]
         acceleration = self.predictor(inputs, depths, anchor_rope, body_rope, context.predictor, layout, mode)
         return mode.record("accel", acceleration.reshape(anchors.shape))

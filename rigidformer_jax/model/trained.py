@@ -2,18 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 
 from rigidformer_jax.errors import InputError
-from rigidformer_jax.model.folding import fold
+from rigidformer_jax.model.compact.network import Compact
+from rigidformer_jax.model.folding import compiled_fold
 from rigidformer_jax.model.network import Network
-from rigidformer_jax.model.precision import Precision, resolve
+from rigidformer_jax.model.precision import FEW_BODIES, Precision, resolve
 from rigidformer_jax.model.released import RigidFormer
+from rigidformer_jax.scene.packed import PackedFrames, pack
+from rigidformer_jax.scene.placement import Placement
+from rigidformer_jax.scene.scene import Scene
 
-NETWORKS: Mapping[str, type[Network]] = {network.kind: network for network in (RigidFormer,)}
+NETWORKS: Mapping[str, type[Network]] = {network.kind: network for network in (RigidFormer, Compact)}
 
 
 _STATIC = {"static": True}
@@ -48,8 +52,24 @@ class Model:
     precision: Precision = dataclasses.field(default="high", metadata=_STATIC)
 
     @functools.cached_property
-    def folded(self) -> Network:
-        return fold(self.network, resolve(self.precision))
+    def _folded(self) -> dict[bool, Network]:
+        return {}
+
+    def folded(self, *, bodies: int) -> Network:
+        """The network in its fastest form for steps of this many bodies."""
+        precision = resolve(self.precision)
+        split = precision == "high" and bodies > FEW_BODIES
+        if split not in self._folded:
+            self._folded[split] = compiled_fold(self.network, precision, split)
+        return self._folded[split]
+
+    def check(self, scene: Scene) -> None:
+        self.check_timing(scene.stride, scene.frame_rate)
+        self.network.check(scene)
+
+    def pack(self, scenes: Sequence[Scene], frames: slice) -> tuple[PackedFrames, Placement]:
+        packed, placement = pack(scenes, frames)
+        return packed._replace(solids=self.network.solids(scenes, placement)), placement
 
     def check_timing(self, stride: int, frame_rate: float) -> None:
         """The time step lives in the weights, so any other would give wrong motion."""

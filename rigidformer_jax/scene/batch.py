@@ -21,6 +21,7 @@ _OPTIONAL = {
     "valid_vtx_mask": "BTOP",
     "vtx_rank": "BOP",
     "anchor_idx": "BO4",
+    "vtx_part": "BOP",
     "positions": "BTO3",
     "quaternions": "BTO4",
     "frame_rate": "B",
@@ -111,8 +112,9 @@ def _scene(fields: Mapping[str, Any], real: Bool[np.ndarray, " O"], mask: Bool[n
             if poses:
                 check_finite(poses[0], "positions", "frame")
             order = _order(fields, slot, mask[slot], points[0] if reference is None else reference)
+            parts = fields["vtx_part"][slot, mask[slot]] if "vtx_part" in fields else None
             properties = fields["phys_params"][slot].astype(float)
-            bodies.append(make_body(points, properties, reference=reference, order=order, poses=poses))
+            bodies.append(make_body(points, properties, reference=reference, order=order, poses=poses, parts=parts))
     return Scene(tuple(bodies), int(stride), frame_rate)
 
 

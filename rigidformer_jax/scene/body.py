@@ -1,12 +1,14 @@
 """One rigid body: its points in each frame, and what is derived from them."""
 
 import dataclasses
+import functools
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.geometry.farthest import farthest_point_order
+from rigidformer_jax.geometry.solid import Solid, solid_of
 from rigidformer_jax.scene.checks import ANCHORS, check_finite, check_properties, check_shape, is_collinear
 
 # In metres. Below the first, a misfit is float32 rounding. Up to the second it is sensor noise.
@@ -25,6 +27,12 @@ class Body:
     positions: Float[np.ndarray, "frames 3"]
     rotations: Float[np.ndarray, "frames 3 3"]
     properties: Float[np.ndarray, "3"]  # mass, friction, restitution
+    known_solid: Solid | None = None
+
+    @functools.cached_property
+    def solid(self) -> Solid:
+        """The body's volume in its own frame: its mesh's convex parts, or else the convex hull of its points."""
+        return self.known_solid or solid_of((self.rigid_points[0] - self.positions[0]) @ self.rotations[0])
 
 
 def make_body(
@@ -34,6 +42,8 @@ def make_body(
     reference: Float[np.ndarray, "points 3"] | None = None,
     order: Int[np.ndarray, " points"] | None = None,
     poses: tuple[Float[np.ndarray, "frames 3"], Float[np.ndarray, "frames 3 3"]] | None = None,
+    solid: Solid | None = None,
+    parts: Int[np.ndarray, " points"] | None = None,
 ) -> Body:
     """Checks a body and derives what is absent. Without `poses`, its own frame is its centroid in the first frame."""
     check_properties(*properties)
@@ -63,7 +73,10 @@ def make_body(
         order = point_order(reference)
     if is_collinear(reference[order[:ANCHORS]]):
         raise InputError("its four anchors are collinear, which leaves its rotation undetermined.")
-    return Body(points, rigid_points, reference, order, *(poses or (centres, rotations)), properties)
+    positions, rotations = poses or (centres, rotations)
+    if parts is not None:
+        solid = solid_of((rigid_points[0] - positions[0]) @ rotations[0], parts)
+    return Body(points, rigid_points, reference, order, positions, rotations, properties, solid)
 
 
 def point_order(points: Float[np.ndarray, "points 3"], count: int | None = None) -> Int[np.ndarray, " count"]:

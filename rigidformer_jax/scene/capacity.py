@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
+from rigidformer_jax.scene.runs import counting, starts
+
 TILE = 64
 # Attention over a group costs the square of its length. Up to this length that is small beside the dense layers.
 _GROUP_BODIES = 32
@@ -34,6 +36,10 @@ class Sizes(NamedTuple):
     def partners(self) -> Int[np.ndarray, " bodies"]:
         """How many tiles the other bodies of a body's scene have."""
         return np.bincount(self.scene, self.tiles).astype(int)[self.scene] - self.tiles
+
+    def take(self, scenes: Int[np.ndarray, " taken"]) -> "Sizes":
+        counts = self.bodies[scenes]
+        return Sizes(counts, self.points[np.repeat(starts(self.bodies)[scenes], counts) + counting(counts)])
 
 
 class Capacity(NamedTuple):
@@ -102,7 +108,7 @@ def shared_capacity(sizes: Sizes) -> Capacity:
         return need._replace(slots=slots, partners=max(1, partners)).aligned()
     tiles_per_body = round_up(max(need.tiles_per_body, 20), 4)
     if need.tiles <= _FEW_TILES:
-        tiles = -(-need.tiles // 32) * 32
+        tiles = -(-need.tiles // 16) * 16
         return Capacity(groups, scenes_per_group, slots, tiles, tiles_per_body, tiles, tiles**2)
     tiles, partners, pairs = round_up(need.tiles, 8), round_up(need.partners, 2), round_up(need.pairs, 4)
     return Capacity(groups, scenes_per_group, slots, tiles, tiles_per_body, partners, pairs)

@@ -1,13 +1,15 @@
 """Scenes in the static-shape form that the device computes on."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Float
 
 from rigidformer_jax.scene.capacity import Capacity, Sizes, shared_capacity
-from rigidformer_jax.scene.layout import Layout, Placement, place, starts
+from rigidformer_jax.scene.layout import Layout
+from rigidformer_jax.scene.placement import Placement, place
+from rigidformer_jax.scene.runs import starts
 from rigidformer_jax.scene.scene import Scene
 
 
@@ -18,6 +20,7 @@ class Bodies(NamedTuple):
     properties: Float[Array, "O 3"]  # mass, friction, restitution
     reference: Float[Array, "K P 3"]  # the points when the scene began
     template: Float[Array, "K P 3"]  # the points in one frame, minus the mean of their body's anchors
+    solids: Any = None  # what a network asks to know of the bodies' volumes
 
     @classmethod
     def of(
@@ -26,10 +29,11 @@ class Bodies(NamedTuple):
         properties: Float[Array, "O 3"],
         reference: Float[Array, "K P 3"],
         frame: Float[Array, "K P 3"],
+        solids: Any = None,
     ) -> "Bodies":
         """Bodies whose poses are measured from `frame`."""
         centre = layout.at_anchors(frame[None]).mean(axis=2, keepdims=True)
-        return cls(layout, properties, reference, frame - layout.to_tiles(centre)[0])
+        return cls(layout, properties, reference, frame - layout.to_tiles(centre)[0], solids)
 
 
 class PackedFrames(NamedTuple):
@@ -39,10 +43,11 @@ class PackedFrames(NamedTuple):
     properties: Float[Array, "O 3"]
     reference: Float[Array, "K P 3"]
     frames: Float[Array, "frames K P 3"]
+    solids: Any = None
 
     def unpack(self) -> tuple[Bodies, Float[Array, "frames K P 3"]]:
         """The bodies, with poses measured from the second frame, and the frames."""
-        return Bodies.of(self.layout, self.properties, self.reference, self.frames[1]), self.frames
+        return Bodies.of(self.layout, self.properties, self.reference, self.frames[1], self.solids), self.frames
 
 
 def sizes_of(scenes: Sequence[Scene]) -> Sizes:

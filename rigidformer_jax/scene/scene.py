@@ -11,9 +11,10 @@ from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.files import PathLike
-from rigidformer_jax.geometry.mesh import read_mesh
+from rigidformer_jax.geometry.mesh import Mesh, read_mesh
+from rigidformer_jax.geometry.solid import solid_of_mesh
 from rigidformer_jax.scene.body import Body, make_body, point_order
-from rigidformer_jax.scene.checks import ANCHORS, as_array, check_finite, shaped
+from rigidformer_jax.scene.checks import ANCHORS, as_array, check_finite, check_shape, shaped
 from rigidformer_jax.scene.limits import MAX_BODIES, MAX_BODY_POINTS, MAX_FRAMES, MAX_SCENE_POINTS, check_limit
 
 FRAME_RATE = 240.0
@@ -73,7 +74,7 @@ class Scene:
     @classmethod
     def from_meshes(
         cls,
-        meshes: Sequence[PathLike | Any],
+        meshes: Sequence[PathLike | Mesh | Any],
         *,
         positions: Any,
         quaternions: Any = None,
@@ -98,10 +99,12 @@ class Scene:
         check_limit(count, MAX_BODIES, "bodies")
         sizes, properties = _each(size, count, "size"), _properties(count, mass, friction, restitution)
         names = [f"body {index} ({mesh})" if _is_file(mesh) else f"body {index}" for index, mesh in enumerate(meshes)]
-        shapes = []
+        shapes, solids = [], []
         for name, mesh, scale in zip(names, meshes, sizes, strict=True):
             with naming(name):
+                mesh = _as_mesh(mesh)
                 shapes.append(_vertices(mesh, scale, max_points))
+                solids.append(solid_of_mesh(mesh).scaled(scale))
 
         positions = as_array(positions, "positions").astype(np.float64)
         is_start = positions.ndim < 3
@@ -122,7 +125,8 @@ class Scene:
         for index, shape in enumerate(shapes):
             poses = positions[:, index], rotations[:, index]
             with naming(names[index]):
-                bodies.append(make_body(shape @ poses[1].mT + poses[0][:, None], properties[index], poses=poses))
+                points = shape @ poses[1].mT + poses[0][:, None]
+                bodies.append(make_body(points, properties[index], poses=poses, solid=solids[index]))
         return cls(tuple(bodies), int(stride), float(frame_rate))
 
 
@@ -162,8 +166,16 @@ def _properties(count: int, mass: Any, friction: Any, restitution: Any) -> Float
     return np.stack([_each(value, count, name) for name, value in named.items()], axis=-1)
 
 
-def _vertices(mesh: PathLike | Any, size: float, max_points: int | None) -> Float[np.ndarray, "points 3"]:
-    vertices = read_mesh(mesh).vertices if _is_file(mesh) else shaped(mesh, (None, 3), "its array of vertices")
+def _as_mesh(mesh: PathLike | Mesh | Any) -> Mesh:
+    if isinstance(mesh, Mesh):
+        return mesh
+    if _is_file(mesh):
+        return read_mesh(mesh)
+    return Mesh(shaped(mesh, (None, 3), "its array of vertices").astype(np.float64), np.empty((0, 3), np.int32))
+
+
+def _vertices(mesh: Mesh, size: float, max_points: int | None) -> Float[np.ndarray, "points 3"]:
+    vertices = mesh.vertices
     check_finite(vertices, "its shape", "point")
     if not 0 < size < np.inf:
         raise InputError(f"its size is {size:g}, but it must be positive.")
@@ -173,7 +185,8 @@ def _vertices(mesh: PathLike | Any, size: float, max_points: int | None) -> Floa
         vertices = vertices[np.sort(point_order(vertices, max_points))]
     if len(vertices) > MAX_BODY_POINTS:
         raise InputError(f"{len(vertices):,} points are past the limit of {MAX_BODY_POINTS:,}. Set max_points.")
-    return size * vertices.astype(np.float64)
+    check_shape(vertices)
+    return size * vertices
 
 
 def _first_two_frames(

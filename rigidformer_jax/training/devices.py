@@ -30,7 +30,7 @@ class Report(NamedTuple):
 
 
 def join_hosts(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
-    """Joins the other processes of a Slurm step, or those named by the arguments. Call it before anything else of JAX."""
+    """Joins the other processes of a Slurm step, or those that the arguments name. It must be JAX's first call."""
     given = [value is not None for value in (coordinator, num_processes, process_id)]
     if any(given) and not all(given):
         raise InputError("--coordinator, --num-processes and --process-id go together.")

@@ -27,5 +27,5 @@ def read_model(
         kind.of(network_config, jax.device_put(tensors)),
         strides=tuple(config["windows"]["strides"]),
         frame_rate=description["frame_rate"],
-        source=f"{weights} weights after {update:,} updates on {config['data']['name']} ({description['scope']})",
+        source=f"{weights} weights after {update:,} updates on {description['scope']}",
     )

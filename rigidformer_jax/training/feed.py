@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
-from rigidformer_jax.data.windows import WindowSampler
 from rigidformer_jax.scene.capacity import Capacity, needed
+from rigidformer_jax.training.capacities import Sampler, shares
 from rigidformer_jax.training.devices import Devices
 from rigidformer_jax.training.update import State
 
@@ -16,7 +16,7 @@ _AHEAD = 4
 
 
 class Feed:
-    def __init__(self, sampler: WindowSampler, capacities: list[Capacity], devices: Devices, state: State) -> None:
+    def __init__(self, sampler: Sampler, capacities: list[Capacity], devices: Devices, state: State) -> None:
         self._sampler, self._capacities, self._devices = sampler, capacities, devices
         self._programs: dict[Capacity, Future] = {}
         self._compiler = ThreadPoolExecutor(len(capacities))
@@ -25,7 +25,7 @@ class Feed:
             self._compile(capacity, state)
 
     def _compile(self, capacity: Capacity, state: State) -> None:
-        empty = self._sampler.draw(0).split(self._sampler.batch_size + 1)[-1]
+        empty = shares(self._sampler.draw(0), self._sampler.batch_size + 1)[-1]
         share = self._sampler.pack(empty, capacity)
         self._programs[capacity] = self._devices.compile(state, share, self._compiler.submit)
 
@@ -49,8 +49,8 @@ class Feed:
 
     def _batch(self, update: int) -> tuple[Capacity, Any]:
         sampler, first = self._sampler, self._capacities[0]
-        shares = sampler.draw(update).split(self._devices.count)
+        draws = shares(sampler.draw(update), self._devices.count)
         # Every host measures every share, and so all choose the same program without a word between them.
-        needs = [needed(sampler.sizes_of(share.scene), first.groups, first.scenes_per_group) for share in shares]
+        needs = [needed(sampler.sizes.take(draw.scene), first.groups, first.scenes_per_group) for draw in draws]
         capacity = next(capacity for capacity in self._capacities if all(map(capacity.holds, needs)))
-        return capacity, self._devices.share_out([sampler.pack(shares[i], capacity) for i in self._devices.local])
+        return capacity, self._devices.share_out([sampler.pack(draws[i], capacity) for i in self._devices.local])

@@ -81,7 +81,7 @@ class Loop:
         done = int(state.updates)
         if not state.healthy:
             raise InputError(
-                f"the loss or gradient of update {done + 1:,} is not finite. The run stopped with its state before that."
+                f"the loss or gradient of update {done + 1:,} is not finite. The run kept its state before that."
             )
         return Outcome(done, None if done == updates.stop else received[0] if received else signal.SIGTERM)
 

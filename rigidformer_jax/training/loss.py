@@ -1,4 +1,4 @@
-"""The author's loss: each anchor's error after one step from the true frames."""
+"""Losses on each anchor's error after one step from the true frames."""
 
 import jax.numpy as jnp
 import optax
@@ -10,6 +10,7 @@ from rigidformer_jax.scene.checks import ANCHORS
 from rigidformer_jax.scene.packed import Bodies
 
 _WEIGHTS = {"position_free": 10, "position_rigid": 10, "acceleration_free": 1, "acceleration_rigid": 1}
+_SMOOTHING = 0.002
 
 
 def anchor_mean(values: Float[Array, "T O 4"], bodies: Bodies, mode: Mode) -> Float[Array, ""]:
@@ -21,7 +22,7 @@ def anchor_mean(values: Float[Array, "T O 4"], bodies: Bodies, mode: Mode) -> Fl
 def anchor_losses(
     acceleration: Float[Array, "T O 4 3"], bodies: Bodies, frames: Float[Array, "T+2 K P 3"], mode: Mode
 ) -> dict[str, Float[Array, ""]]:
-    """The four terms, before and after the rigid fit, and their weighted sum `loss`. The floor's lift is in none."""
+    """The author's four terms, before and after the rigid fit, and their weighted sum. None sees the floor."""
     motion = integrate(bodies, acceleration, frames[:-2], frames[1:-1])
     anchors = bodies.layout.at_anchors(frames)
     previous, current, following = anchors[:-2], anchors[1:-1], anchors[2:]
@@ -38,3 +39,16 @@ def anchor_losses(
         for name, error in errors.items()
     }
     return terms | {"loss": jnp.sum(jnp.stack([_WEIGHTS[name] * term for name, term in terms.items()]))}
+
+
+def robust_losses(
+    acceleration: Float[Array, "T O 4 3"], bodies: Bodies, frames: Float[Array, "T+2 K P 3"], mode: Mode
+) -> dict[str, Float[Array, ""]]:
+    """The compact network's loss: the length of each anchor's error, in centimetres per frame of the stride.
+
+    It is not squared, so that the rare hit which two frames cannot foretell does not drown out all the others.
+    """
+    anchors, stride = bodies.layout.at_anchors(frames), bodies.layout.body_stride[:, None, None]
+    error = stride**2 * acceleration - jnp.diff(anchors, 2, axis=0)
+    length = jnp.sqrt(jnp.sum((error / (0.01 * stride)) ** 2, axis=-1) + _SMOOTHING**2) - _SMOOTHING
+    return {"loss": anchor_mean(length, bodies, mode)}

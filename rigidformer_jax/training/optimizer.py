@@ -1,4 +1,4 @@
-"""The author's optimizer: clipping, AdamW in two groups, and a rate that changes once an epoch."""
+"""Optimizers and their schedules. Each class holds a config's `optimizer` section, and the run's length."""
 
 import dataclasses
 
@@ -8,11 +8,13 @@ from jaxtyping import Array, ArrayLike, Float
 
 # The head's widest layer and the norm in front of it learn faster.
 _FUSION = ("predictor.fusion.", "predictor.fusion_norm.")
+# The compact network's hidden matrices. Its first and last layers are narrow, and are left to Adam.
+_HIDDEN = ("contact_blocks.", "body_blocks.", "pool.", "tell.")
 
 
 @dataclasses.dataclass(frozen=True)
 class AdamWRecipe:
-    """The `optimizer` section of a config, and the run's length."""
+    """The author's: clipping, AdamW in two groups, and a rate that changes once an epoch."""
 
     learning_rate: float
     fusion_multiplier: float
@@ -45,3 +47,34 @@ class AdamWRecipe:
             lambda parameters: {name: "fusion" if name.startswith(_FUSION) else "rest" for name in parameters},
         )
         return optax.chain(optax.clip_by_global_norm(self.clip_norm), groups)
+
+
+@dataclasses.dataclass(frozen=True)
+class MuonRecipe:
+    """Muon on the hidden matrices and Adam on the rest. The rate warms up, holds to 30% of the run, and falls to 1%."""
+
+    learning_rate: float
+    warmup_updates: int
+    weight_decay: float
+    clip_norm: float
+    epochs: int
+    updates_per_epoch: int
+
+    def rate(self, count: ArrayLike) -> Float[Array, ""]:
+        falling = jnp.interp(count / (self.epochs * self.updates_per_epoch), jnp.array([0.3, 1]), jnp.array([1, 0.01]))
+        return self.learning_rate * falling * jnp.minimum(1, (count + 1) / max(1, self.warmup_updates))
+
+    def transformation(self) -> optax.GradientTransformation:
+        stacked = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
+        muon = optax.contrib.muon(
+            self.rate,
+            weight_decay=self.weight_decay,
+            adam_b2=0.99,
+            consistent_rms=0.2,
+            muon_weight_dimension_numbers=lambda parameters: {
+                name: stacked if name.startswith(_HIDDEN) and name.endswith(".kernel") else None for name in parameters
+            },
+        )
+        # The read-out's outputs are speeds, which a full-sized step would overshoot.
+        gently = optax.masked(optax.scale(0.2), lambda parameters: {name: "push." in name for name in parameters})
+        return optax.chain(optax.clip_by_global_norm(self.clip_norm), muon, gently)

@@ -7,7 +7,6 @@ from ml_collections import ConfigDict
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.training.devices import is_primary
 
 _SECONDS_BETWEEN_LINES = 30
@@ -16,10 +15,10 @@ _SECONDS_BETWEEN_LINES = 30
 class Display:
     """A progress bar, or a line now and then where the output is a file."""
 
-    def __init__(self, config: ConfigDict, dataset: Dataset, updates: range, *, devices: int) -> None:
+    def __init__(self, config: ConfigDict, scope: str, updates: range, *, devices: int) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True, quiet=not is_primary())
         self._console.print(
-            f"Training {config.name} on {dataset.name} ({dataset.scope}), from update {updates.start:,} to "
+            f"Training {config.name} on {scope}, from update {updates.start:,} to "
             f"{updates.stop:,}: {config.training.batch_size} windows a batch on {devices} {jax.default_backend()} "
             f"device{'s' * (devices > 1)}."
         )

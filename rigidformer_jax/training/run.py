@@ -1,6 +1,7 @@
 """Starts or continues a training run."""
 
 import contextlib
+import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from rigidformer_jax.training.update import State, Trainer
 
 
 def train(config: ConfigDict, workdir: Path, *, load: Callable[[str], Model], stop_after: int | None = None) -> Outcome:
-    """Trains until the recipe's end, or until the run has done `stop_after` updates. `load` reads `config.init_from`."""
+    """Trains to the recipe's end, or until the run has done `stop_after` updates. `load` reads `config.init_from`."""
     check_config(config)
     settings, folder = RunSettings(**config.run), RunFolder(workdir)
     with contextlib.ExitStack() as stack:
@@ -37,10 +38,10 @@ def train(config: ConfigDict, workdir: Path, *, load: Callable[[str], Model], st
             done = max(folder.latest.updates(), default=0)
             initial = _initial(config, load) if config.init_from and not done else None
             model = _model_settings(config, folder, initial)
-            dataset, validation = _datasets(config)
-            sampler = make_sampler(config, dataset)
+            training, validation = _datasets(config)
+            sampler = make_sampler(config, training)
             if is_primary():
-                folder.begin(_description(config, model, dataset, validation))
+                folder.begin(_description(config, model, training, validation))
 
         per_epoch = config.training.updates_per_epoch or sampler.updates_per_epoch
         total = config.training.epochs * per_epoch
@@ -52,16 +53,16 @@ def train(config: ConfigDict, workdir: Path, *, load: Callable[[str], Model], st
 
         def validate_at(update: int) -> bool:
             every = settings.validate_every_epochs * per_epoch
-            return validation is not None and every > 0 and (update % every == 0 or update == total)
+            return bool(validation) and every > 0 and (update % every == 0 or update == total)
 
         def validate(ema: Tensors) -> float:
-            assert validation is not None
             network = trainer.kind.of(trainer.network_config, ema)
-            return selection_score(Model(network, config.windows.strides, dataset.frame_rate, "training"), validation)
+            averaged = Model(network, config.windows.strides, training[0].frame_rate, "training")
+            return statistics.fmean(selection_score(averaged, dataset) for dataset in validation)
 
         try:
             with together():
-                display = stack.enter_context(Display(config, dataset, updates, devices=devices.count))
+                display = stack.enter_context(Display(config, _scope(training), updates, devices=devices.count))
                 state = devices.replicate(_restored(trainer, folder, done) if done else _fresh(trainer, initial))
                 capacities = plan_capacities(sampler, devices=devices.count, most=config.training.capacities)
                 feed = Feed(sampler, capacities, devices, state)
@@ -95,25 +96,33 @@ def _model_settings(config: ConfigDict, folder: RunFolder, initial: Model | None
     return folder.description()["model"] if config.init_from else config.model.to_dict()
 
 
-def _datasets(config: ConfigDict) -> tuple[Dataset, Dataset | None]:
-    """The training scenes, and the validation scenes if there are any. The test scenes are never opened."""
-    data = config.data
-    folder = find_or_fetch(data.name, source=data.source, folder=data.dir or None, limit_per_split=data.limit or None)
-    has_validation = "validation" in available_splits(folder, data.name)
-    validation = open_dataset(folder, data.name, split="validation") if has_validation else None
-    return open_dataset(folder, data.name, split="train"), validation
+def _datasets(config: ConfigDict) -> tuple[list[Dataset], list[Dataset]]:
+    """The training scenes, and such validation scenes as there are. The test scenes are never opened."""
+    data, training, validation = config.data, [], []
+    for name in data.name.split(","):
+        folder = find_or_fetch(name, source=data.source, folder=data.dir or None, limit_per_split=data.limit or None)
+        training.append(open_dataset(folder, name, split="train"))
+        if "validation" in available_splits(folder, name):
+            validation.append(open_dataset(folder, name, split="validation"))
+    if len({dataset.frame_rate for dataset in training + validation}) > 1:
+        raise InputError(f"the scenes of {data.name} differ in their frame rate.")
+    return training, validation
 
 
 def _description(
-    config: ConfigDict, model: dict[str, Any], dataset: Dataset, validation: Dataset | None
+    config: ConfigDict, model: dict[str, Any], training: list[Dataset], validation: list[Dataset]
 ) -> dict[str, Any]:
     return {
         "config": config.to_dict(),
         "model": model,
-        "dataset": {"train": dataset.fingerprint, "validation": validation.fingerprint if validation else None},
-        "scope": dataset.scope,
-        "frame_rate": dataset.frame_rate,
+        "dataset": {f"{dataset.name}/{dataset.split}": dataset.fingerprint for dataset in training + validation},
+        "scope": _scope(training),
+        "frame_rate": training[0].frame_rate,
     }
+
+
+def _scope(datasets: list[Dataset]) -> str:
+    return ", ".join(f"{dataset.name} ({dataset.scope})" for dataset in datasets)
 
 
 def _fresh(trainer: Trainer, initial: Model | None) -> State:

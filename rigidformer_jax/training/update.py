@@ -55,9 +55,7 @@ class Trainer:
 
     def start(self, weights: Tensors) -> State:
         """A state on the host."""
-        shapes = jax.eval_shape(self.optimizer.transformation().init, self._parameters(weights))
-        # Every optimizer here starts from zeros. Making them on the host saves compiling a program for it.
-        optimizer = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+        optimizer = jax.device_get(jax.jit(self.optimizer.transformation().init)(self._parameters(weights)))
         weights = jax.tree.map(np.asarray, weights)
         return State(np.int32(0), weights, jax.tree.map(np.copy, weights), optimizer, np.True_)  # type: ignore[arg-type]
 

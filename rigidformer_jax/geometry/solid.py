@@ -1,0 +1,67 @@
+"""A body as a union of convex parts of uniform density."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy.spatial import ConvexHull, QhullError
+
+from rigidformer_jax.geometry.farthest import farthest_point_order
+from rigidformer_jax.geometry.mesh import Mesh
+from rigidformer_jax.geometry.pieces import is_closed, pieces
+
+CORNERS = 64
+
+
+class Solid(NamedTuple):
+    parts: Float[np.ndarray, "parts 64 3"]  # each part's corners: thinned if there are more, repeated if fewer
+    volume: float  # 0 for a flat body. Where parts overlap, it counts twice.
+    centre: Float[np.ndarray, "3"]
+    spread: Float[np.ndarray, "3 3"]  # the covariance of the volume about its centre
+
+    def scaled(self, size: float) -> "Solid":
+        return Solid(size * self.parts, size**3 * self.volume, size * self.centre, size**2 * self.spread)
+
+
+def part_labels(mesh: Mesh) -> Int[np.ndarray, " vertices"]:
+    """Each vertex's part: one for each piece of a mesh whose pieces are all closed, and otherwise one for all."""
+    labels, each = np.zeros(len(mesh.vertices), int), list(pieces(mesh.faces))
+    if len(each) > 1 and all(map(is_closed, each)):
+        labels[:] = -1  # for a vertex that no face uses
+        for number, faces in enumerate(each):
+            labels[faces] = number
+    return labels
+
+
+@functools.lru_cache(maxsize=1024)
+def solid_of_mesh(mesh: Mesh) -> Solid:
+    return solid_of(mesh.vertices, part_labels(mesh))
+
+
+def solid_of(points: Float[np.ndarray, "n 3"], labels: Int[np.ndarray, " n"] | None = None) -> Solid:
+    """The convex hulls of the points that share a label, or the one hull of all."""
+    origin = points.mean(axis=0, dtype=np.float64)
+    points = points - origin
+    groups = [points] if labels is None else [points[labels == label] for label in np.unique(labels[labels >= 0])]
+    parts, tetrahedra = [], [np.empty((0, 4, 3))]
+    for group in groups or [points]:
+        try:
+            hull = ConvexHull(group)
+            corners = group[hull.vertices]
+            inside = np.broadcast_to(corners.mean(axis=0), (len(hull.simplices), 1, 3))
+            tetrahedra.append(np.concatenate([inside, group[hull.simplices]], axis=1))
+        except QhullError:  # The part is flat.
+            corners = group
+        if len(corners) > CORNERS:
+            corners = corners[farthest_point_order(corners, CORNERS)]
+        parts.append(np.resize(corners, (CORNERS, 3)))
+
+    corners = np.concatenate(tetrahedra)
+    volumes = np.abs(np.linalg.det(corners[:, 1:] - corners[:, :1])) / 6
+    shares = volumes / max(volumes.sum(), np.finfo(float).tiny)
+    centre = shares @ corners.mean(axis=1)
+    # A tetrahedron's second moment is that of its four corners and their sum, over 20.
+    arms = np.concatenate([corners - centre, (corners - centre).sum(axis=1, keepdims=True)], axis=1)
+    spread = np.einsum("t,tki,tkj->ij", shares, arms, arms) / 20
+    return Solid(np.stack(parts) + origin, float(volumes.sum()), centre + origin, spread)

@@ -1,0 +1,88 @@
+"""The golden three updates, on however many devices and processes JAX has. Also a program, for the latter."""
+
+import dataclasses
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+
+from porting.keys import to_ours, to_theirs
+from rigidformer_jax import presets
+from rigidformer_jax.scene.batch import as_batch
+from rigidformer_jax.scene.capacity import Capacity
+from rigidformer_jax.scene.packed import pack
+from rigidformer_jax.training.devices import Devices, join_hosts
+from rigidformer_jax.training.recipe import make_trainer
+from tests import golden
+
+GOLDEN = golden.arrays("train_small")
+TERMS = ("position_free", "position_rigid", "acceleration_free", "acceleration_rigid", "loss")
+
+
+def trainer(weight_decay=0.01):
+    config = presets.movi_a()
+    config.training.update(precision="highest", dropout=0.0)
+    config.optimizer.update(clip_norm=float(GOLDEN["clip"]), weight_decay=weight_decay)
+    model = {"kind": "released", **dataclasses.asdict(golden.CONFIGS["small"])}
+    return make_trainer(config, model, updates_per_epoch=1)
+
+
+def start(trainer):
+    return trainer.start(to_ours(golden.recipe_state("small"), golden.CONFIGS["small"]))
+
+
+def shares(count):
+    """The golden batch, whose scenes have 2, 3, 5 and 4 bodies, in `count` consecutive shares."""
+    scenes = as_batch(GOLDEN).scenes
+    capacity = Capacity(1, -(-4 // count), 14, 0, 1, 4, 0).aligned()
+    return [pack([scenes[i] for i in part], capacity=capacity)[0] for part in np.array_split(range(4), count)]
+
+
+def run(trainer):
+    """The losses and norms of three updates, and the state after them."""
+    devices = Devices(trainer)
+    state, batch = devices.replicate(start(trainer)), shares(devices.count)
+    with ThreadPoolExecutor(1) as compiler:
+        update = devices.compile(state, batch[0], compiler.submit).result()
+    windows = devices.share_out([batch[index] for index in devices.local])
+    metrics = []
+    for _ in range(3):
+        state, report = update(state, windows, devices.share_out([np.int32(0)] * len(devices.local)))
+        metrics.append(devices.read(report).metrics)
+    return metrics, jax.device_get(devices.local_copy(state))
+
+
+def samples(tensors):
+    """For each of the author's tensors that we have: its number, all our values, its golden columns, ours of those."""
+    theirs = to_theirs(tensors)
+    for number, name in enumerate(GOLDEN["names"]):
+        if name in theirs:
+            columns = slice(*GOLDEN["offset"][number : number + 2])
+            yield number, theirs[name], columns, theirs[name].reshape(-1)[GOLDEN["index"][columns]]
+
+
+def check(metrics, state, prefix=""):
+    np.testing.assert_allclose([[row[term] for term in TERMS] for row in metrics], GOLDEN[f"{prefix}loss"], rtol=2e-5)
+    np.testing.assert_allclose([row["gradient_norm"] for row in metrics], GOLDEN[f"{prefix}grad_norm"], rtol=2e-5)
+    np.testing.assert_allclose([row["learning_rate"] for row in metrics], GOLDEN["lr"][:, 0], rtol=1e-6)
+    initial, checked = golden.recipe_state("small"), 0
+    for kind, tensors in (("state", state.weights), ("ema", state.ema)):
+        for number, whole, columns, sampled in samples(tensors):
+            name, expected = GOLDEN["names"][number], GOLDEN[prefix + kind][columns]
+            if GOLDEN["kind"][number] == 2:
+                assert np.linalg.norm(sampled - expected) <= 1e-5 * np.linalg.norm(expected), (kind, name)
+            else:
+                np.testing.assert_allclose(sampled, expected, rtol=0, atol=1e-6, err_msg=f"{kind} {name}")
+            if GOLDEN["kind"][number] in (0, 2) and not GOLDEN["exempt"][number]:
+                change = np.linalg.norm(whole.astype(float) - initial[name])
+                np.testing.assert_allclose(change, GOLDEN[f"{prefix}{kind}_change_l2"][number], rtol=0.02, err_msg=name)
+            checked += 1
+    assert checked == 2 * 340
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        join_hosts(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+    check(*run(trainer()))
+    print(f"matched on {jax.device_count()} devices in {jax.process_count()} processes")
