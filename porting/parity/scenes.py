@@ -28,7 +28,9 @@ def made_scenes(strides: Sequence[int], frame_rate: float) -> list[Scene]:
     for counts, stride in zip(_POINT_COUNTS, itertools.cycle(strides)):
         # The first frame is the reference, and precedes the window.
         seconds = np.r_[-0.1, np.arange(WINDOW) * stride / frame_rate]
-        paths = [_flight(rng, count, seconds) for count in counts]
+        # One body lands inside the window, so that even the shortest stride has a bounce in its loss.
+        landings = np.r_[seconds[1:].mean(), rng.uniform(0.05, 0.3, len(counts) - 1)]
+        paths = [_flight(rng, count, seconds - landing) for count, landing in zip(counts, landings, strict=True)]
         mass, friction, restitution = rng.uniform([0.3, 0.3, 0.2], [3, 0.9, 0.8], (len(counts), 3)).T
         scenes.append(
             Scene.from_points(
@@ -45,11 +47,12 @@ def made_scenes(strides: Sequence[int], frame_rate: float) -> list[Scene]:
 
 
 def _flight(rng: np.random.Generator, count: int, seconds: Float[np.ndarray, " T"]) -> Float[np.ndarray, "T count 3"]:
+    """A body that reaches the floor at time 0."""
     directions = rng.normal(size=(count, 3))
     shape = directions / np.linalg.norm(directions, axis=1, keepdims=True) * rng.uniform(0.25, 0.6, 3)
     turned = shape @ Rotation.from_rotvec(seconds[:, None] * rng.normal(0, 2, 3)).as_matrix().mT
-    centres = rng.uniform([-1.2, -1.2, 0], [1.2, 1.2, 0]) + seconds[:, None] * rng.uniform([-2, -2, -3], [2, 2, 0])
-    clearance = np.abs(rng.uniform(0, 0.4) + centres[:, 2] - GRAVITY * seconds**2 / 2)
+    centres = rng.uniform([-1.2, -1.2, 0], [1.2, 1.2, 0]) + seconds[:, None] * rng.uniform([-2, -2, -3], [2, 2, -1])
+    clearance = np.abs(centres[:, 2] - GRAVITY * seconds**2 / 2)
     # Bodies bounce a little below the floor, so that the lift acts.
     centres[:, 2] = clearance - 0.03 - turned[..., 2].min(axis=1)
     return turned + centres[:, None]
