@@ -15,8 +15,8 @@ from rigidformer_jax.model.precision import Precision
 from rigidformer_jax.model.released import RigidFormer
 from rigidformer_jax.scene.batch import Batch, as_batch
 from rigidformer_jax.scene.capacity import Capacity
-from rigidformer_jax.scene.layout import Placement
 from rigidformer_jax.scene.packed import PackedFrames, origin_of, pack
+from rigidformer_jax.scene.placement import Placement
 
 _PER_POINT = ("features", "vertex_features", "positions")
 

@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from rigidformer_jax.errors import InputError
     from rigidformer_jax.model.trained import Model
     from rigidformer_jax.scene.scene import Scene
+    from rigidformer_jax.viewing.rollouts import write_viewer
 
-__all__ = ["InputError", "Model", "Scene", "Start", "load", "open_dataset", "pure_rollout", "rollout"]
+__all__ = ["InputError", "Model", "Scene", "Start", "load", "open_dataset", "pure_rollout", "rollout", "write_viewer"]
 
 _MODULES = {
     "InputError": "errors",
@@ -23,6 +24,7 @@ _MODULES = {
     "open_dataset": "data.dataset",
     "pure_rollout": "dynamics.pure",
     "rollout": "dynamics.rollout",
+    "write_viewer": "viewing.rollouts",
 }
 
 

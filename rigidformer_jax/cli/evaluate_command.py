@@ -2,51 +2,45 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from rigidformer_jax.files import PathLike, refuse_existing
-
-if TYPE_CHECKING:
-    from rigidformer_jax.model.precision import Precision
+from rigidformer_jax.cli.options import add_weights
+from rigidformer_jax.errors import InputError
+from rigidformer_jax.files import refuse_existing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--weights", required=True, help=".safetensors or .pth file, run folder, name, or free-flight")
+    add_weights(parser, names="name, such as free-flight")
     parser.add_argument("--data", type=Path, required=True, help="folder that `prepare` or `import` wrote")
     parser.add_argument("--dataset", help="which dataset, if the folder holds several")
     parser.add_argument("--split", choices=("validation", "test"), required=True)
     parser.add_argument("--out", type=Path, required=True, help="new folder for the report")
-    parser.add_argument("--precision", choices=("highest", "high", "bfloat16"), default="high")
+    parser.add_argument("--viewer", action="store_true", help="add rollout.html, which plays one scene")
+    viewer = parser.add_argument_group("with --viewer")
+    viewer.add_argument("--viewer-scene", metavar="NAME", help="default: the split's first")
+    viewer.add_argument("--viewer-stride", type=int, metavar="N", help="default: the smallest that is scored")
+    viewer.add_argument("--viewer-layout", choices=("beside", "over"), help="where the truth is (default: beside)")
 
 
 def run(args: argparse.Namespace) -> None:
     from rich.console import Console
 
-    from rigidformer_jax.evaluation.table import render
-
-    summary = evaluate_files(
-        args.weights, args.data, args.dataset, split=args.split, out=args.out, precision=args.precision
-    )
-    Console().print(render(summary))
-    print(f"wrote {args.out}: summary.json, scenes.csv, errors.png")
-
-
-def evaluate_files(
-    weights: PathLike,
-    data: PathLike,
-    name: str | None = None,
-    *,
-    split: str,
-    out: PathLike,
-    precision: "Precision" = "high",
-) -> dict[str, Any]:
-    """All that the command does, apart from printing. Returns the summary."""
     from rigidformer_jax.api import load
     from rigidformer_jax.data.dataset import open_dataset
     from rigidformer_jax.evaluation.report import evaluate
     from rigidformer_jax.evaluation.summary import FREE_FLIGHT
+    from rigidformer_jax.evaluation.table import render
 
-    refuse_existing(out)
+    for option in ("scene", "stride", "layout"):
+        if not args.viewer and getattr(args, f"viewer_{option}") is not None:
+            raise InputError(f"--viewer-{option} needs --viewer.")
+    refuse_existing(args.out)
     # The data comes first, since the weights may be a long download.
-    dataset = open_dataset(data, name, split=split)
-    return evaluate(None if weights == FREE_FLIGHT else load(weights, precision=precision), dataset, out)
+    dataset = open_dataset(args.data, args.dataset, split=args.split)
+    model = None if args.weights == FREE_FLIGHT else load(args.weights, precision=args.precision)
+    add_page = None
+    if args.viewer:
+        from rigidformer_jax.viewing.trials import page_writer
+
+        add_page = page_writer(model, dataset, args.viewer_scene, args.viewer_stride, args.viewer_layout or "beside")
+    Console().print(render(evaluate(model, dataset, args.out, on_rollout=add_page)))
+    print(f"wrote {args.out}: summary.json, scenes.csv, errors.png{', rollout.html' if args.viewer else ''}")

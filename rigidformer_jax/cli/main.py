@@ -18,6 +18,7 @@ COMMANDS = {
     "export": "write inference weights from a training run",
     "evaluate": "score weights by the benchmark's protocol",
     "predict": "roll out a scene file",
+    "demo": "show a physics engine and the model side by side",
 }
 
 

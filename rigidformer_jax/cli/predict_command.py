@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from rigidformer_jax.errors import naming
+from rigidformer_jax.cli.options import add_weights
+from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.files import atomic, refuse_existing
 
 FORMAT_VERSION = 1
@@ -11,10 +12,11 @@ FORMAT_VERSION = 1
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("scene", type=Path, help=".npz file with obj_positions, phys_params and skip_step_size")
-    parser.add_argument("--weights", required=True, help=".safetensors or .pth file, run folder, or name")
+    add_weights(parser)
     parser.add_argument("--frames", type=int, required=True, help="frames in the result, the file's own included")
     parser.add_argument("--out", type=Path, required=True, help=".npz file to write")
-    parser.add_argument("--precision", choices=("highest", "high", "bfloat16"), default="high")
+    parser.add_argument("--viewer", type=Path, metavar="PAGE", help=".html file to write too, which plays the rollout")
+    parser.add_argument("--viewer-scene", type=int, metavar="N", help="which of the file's scenes (default: 0)")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -26,11 +28,15 @@ def run(args: argparse.Namespace) -> None:
     from rigidformer_jax.scene.archive import read_npz
     from rigidformer_jax.scene.batch import as_batch
 
-    refuse_existing(args.out)
+    _check_outputs(args)
     fields = read_npz(args.scene)
     with naming(args.scene):
         batch = as_batch(fields)
         check_points_fit(batch, args.frames)
+        if args.viewer:
+            from rigidformer_jax.viewing.rollouts import check_scene_number, write_viewer
+
+            check_scene_number(args.viewer_scene or 0, len(batch.scenes))
     model = load(args.weights, precision=args.precision)
     with naming(args.scene):
         trajectory = rollout(model, batch, args.frames)
@@ -42,4 +48,19 @@ def run(args: argparse.Namespace) -> None:
     }
     with atomic(args.out) as scratch, scratch.open("wb") as file:
         np.savez(file, allow_pickle=False, **trajectory, **about)  # type: ignore[arg-type]
+        if args.viewer:
+            write_viewer(args.viewer, trajectory, scene=args.viewer_scene or 0, title=args.scene.name)
     print(f"wrote {args.out}: obj_positions {list(trajectory['obj_positions'].shape)}")
+    if args.viewer:
+        print(f"wrote {args.viewer}")
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    refuse_existing(args.out)
+    if args.viewer:
+        refuse_existing(args.viewer)
+        out, viewer = args.out.resolve(), args.viewer.resolve()
+        if viewer.is_relative_to(out) or out.is_relative_to(viewer):
+            raise InputError("--out and --viewer must name two separate files.")
+    elif args.viewer_scene is not None:
+        raise InputError("--viewer-scene needs --viewer.")

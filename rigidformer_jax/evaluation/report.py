@@ -1,24 +1,37 @@
 """Runs the protocol and writes its report."""
 
 import json
+from collections.abc import Callable
+from pathlib import Path
 
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.data.terminal import with_progress
 from rigidformer_jax.errors import InputError, naming
-from rigidformer_jax.evaluation.predictors import model_poses, warmup_batches
-from rigidformer_jax.evaluation.protocol import STRIDES, Trial, warmup_for
+from rigidformer_jax.evaluation.predictors import free_flight, model_poses, warmup_batches
+from rigidformer_jax.evaluation.protocol import STRIDES, Poses, Trial, warmup_for
 from rigidformer_jax.evaluation.scores import Scorer
 from rigidformer_jax.evaluation.summary import Summary, caveats, summarise, write_scenes
 from rigidformer_jax.files import PathLike, atomic
 from rigidformer_jax.model.trained import Model
 
 
-def evaluate(model: Model | None, dataset: Dataset, out: PathLike) -> Summary:
+def strides_of(model: Model | None) -> list[int]:
+    return sorted(set(STRIDES if model is None else model.strides))
+
+
+def evaluate(
+    model: Model | None,
+    dataset: Dataset,
+    out: PathLike,
+    *,
+    on_rollout: Callable[[Path, Trial, Poses], None] | None = None,
+) -> Summary:
     """Scores `model` at every stride it was trained for, or free flight for None.
 
     Writes `summary.json`, `scenes.csv` and `errors.png` to the new folder `out`, and returns the summary.
+    `on_rollout` sees each stride's prediction, and may add files to the folder it is given, which becomes `out`.
     """
-    strides = STRIDES if model is None else sorted(set(model.strides))
+    strides = strides_of(model)
     with naming(f"the {dataset.split} split of {dataset.name}"):
         if model is not None and model.frame_rate != dataset.frame_rate:
             raise InputError(
@@ -39,6 +52,8 @@ def evaluate(model: Model | None, dataset: Dataset, out: PathLike) -> Summary:
         for index, trial in with_progress(enumerate(trials), "Evaluating strides", total=len(trials)):
             with naming(f"stride {trial.stride}"):
                 predicted = None if model is None else model_poses(model, batches[index], trial)
+            if on_rollout is not None:
+                on_rollout(folder, trial, predicted or free_flight(trial))
             results.append(scorer.score(trial, predicted))
 
         from rigidformer_jax.evaluation.plot import write_plot  # Matplotlib is slow to import.

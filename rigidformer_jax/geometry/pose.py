@@ -6,6 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+import rigidformer_jax.compiler_fix  # noqa: F401  Every module that computes imports this one.
+
 UP = np.array([0.0, 0.0, 1.0], np.float32)
 
 

@@ -132,7 +132,6 @@ def _mix(
 ) -> Float[Array, "... q H d"]:
     scale = query.shape[-1] ** -0.5
     if mask is None and key.shape[-3] <= _FEW_KEYS:
-        # One batch axis, since the CPU backend of JAX 0.10 crashes on reductions over arrays with many.
         queries, keys, values = (widen(x).reshape(-1, *x.shape[-3:]) for x in (query, key, value))
         weights = mode.dropout(nnx.softmax(jnp.sum(queries[:, :, None] * keys[:, None], axis=-1) * scale, axis=2))
         terms = [weights[:, :, k, :, None] * values[:, None, k] for k in range(keys.shape[1])]

@@ -1,0 +1,91 @@
+"""Times this project, through `rf.rollout`, `evaluate` and `train` themselves."""
+
+import json
+import os
+import statistics
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+
+import rigidformer_jax as rf
+from experiments.speed.turns import Result, Turn, median_seconds
+from experiments.speed.workloads import WARMUP, Workload
+from rigidformer_jax import presets
+from rigidformer_jax.dynamics.unroll import scan
+from rigidformer_jax.evaluation.report import evaluate
+from rigidformer_jax.model.precision import Precision
+from rigidformer_jax.training.feed import Feed
+from rigidformer_jax.training.run import train
+
+# In metres per frame squared, for all but a thousandth of the entries. Those may hang on a tie between nearest points.
+_TOLERANCES = {"highest": 2e-8, "high": 2e-7, "bfloat16": 1e-4}
+_SETTLING, _TIMED = 50, 150
+
+
+def _memory() -> Result:
+    statistics = jax.local_devices()[0].memory_stats()
+    return {"peak_gib": statistics["peak_bytes_in_use"] / 2**30} if statistics else {}
+
+
+def cpu_reference(workload: Workload, data: Path, weights: Path, out: Path, turn: Turn) -> Result:
+    """Writes the first step's accelerations in float32. It runs in a process that sees only the CPU."""
+    model = rf.load(weights)
+    start, placement = model.pack(workload.scenes(data), slice(WARMUP - 2, WARMUP))
+    step = jax.jit(lambda network, start: scan(network, *start.unpack(), steps=1, precision="highest")[1])
+    np.save(out, np.asarray(step(model.network, start).acceleration)[0, placement.slot])
+    return {"written": True}
+
+
+def step_time(
+    workload: Workload, data: Path, weights: Path, precision: Precision, steps: int, reference: Path | None, turn: Turn
+) -> Result:
+    """The whole call, from checked scenes to poses on the host, over its steps."""
+    model, scenes = rf.load(weights, precision=precision), workload.scenes(data)
+    first = rf.rollout(model, scenes, WARMUP + 1)
+    turn()
+    result = {"device": jax.local_devices()[0].device_kind}
+    if reference is not None:
+        error = np.abs(first["anchor_accelerations"][:, 0][first["valid_obj_mask"]] - np.load(reference))
+        result |= {"error_from_cpu": float(np.quantile(error, 0.999)), "largest_error_from_cpu": float(error.max())}
+        if not result["error_from_cpu"] <= _TOLERANCES[precision]:
+            return result | {"error": "its accelerations differ from the CPU's, so it was not timed"}
+    seconds = median_seconds(lambda: rf.rollout(model, scenes, WARMUP + steps))
+    return result | {"ms": 1e3 * seconds / steps, "steps": steps} | _memory()
+
+
+def step_time_on_two_cores(workload: Workload, data: Path, weights: Path, turn: Turn) -> Result:
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    return step_time(workload, data, weights, "high", 16, None, turn)
+
+
+def evaluation_time(data: Path, weights: Path, turn: Turn) -> Result:
+    """The `evaluate` command on MOVi-A's test scenes, with reading the weights and the data and writing the report."""
+
+    def run() -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            evaluate(rf.load(weights), rf.open_dataset(data, "movi_a", split="test"), Path(folder))
+
+    run()
+    turn()
+    return {"seconds": median_seconds(run, 1)}
+
+
+def update_time(preset: str, dataset: str, windows: int, data: Path, turn: Turn) -> Result:
+    """The mean that the run itself logs, once it has settled."""
+    config = presets.PRESETS[preset]()
+    config.data.update(name=dataset, dir=str(data))
+    config.training.update(batch_size=windows, updates_per_epoch=1000)
+    config.run.log_every = _SETTLING
+    compiled = Feed.wait_for_compilation
+
+    def wait_for_turn(feed: Feed) -> None:
+        compiled(feed)
+        turn()
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Feed, "wait_for_compilation", wait_for_turn):
+        train(config, Path(folder), load=rf.load, stop_after=_SETTLING + _TIMED)
+        lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+    return {"ms": 1e3 * statistics.fmean(line["seconds_per_update"] for line in lines[1:])} | _memory()

@@ -1,0 +1,73 @@
+"""Runs measurements in processes of their own. All prepare at once, and then each has the machine to itself."""
+
+import dataclasses
+import multiprocessing
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+Result = dict[str, Any]
+Turn = Callable[[], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """`measure(turn)` prepares, calls `turn()` to wait until nothing else runs, and then times its work."""
+
+    name: str
+    measure: Callable[[Turn], Result]
+    environment: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+def _serve(job: Job, pipe: Connection) -> None:
+    def turn() -> None:
+        pipe.send(None)
+        pipe.recv()
+
+    try:
+        pipe.send(job.measure(turn))
+    except Exception:
+        pipe.send({"error": traceback.format_exc()})
+    sys.stdout.flush()
+    os._exit(0)  # An orderly end would take seconds of the next job's turn.
+
+
+def _receive(pipe: Connection) -> Result | None:
+    try:
+        return pipe.recv()
+    except EOFError:
+        return {"error": "its process ended without a result"}
+
+
+def run_jobs(jobs: Sequence[Job], *, at_once: int) -> Iterator[tuple[str, Result]]:
+    context, began = multiprocessing.get_context("spawn"), time.perf_counter()
+    for first in range(0, len(jobs), at_once):
+        pipes = []
+        for job in jobs[first : first + at_once]:
+            ours, theirs = context.Pipe()
+            environment = os.environ.copy()
+            os.environ.update(job.environment)
+            context.Process(target=_serve, args=(job, theirs)).start()
+            os.environ.clear()
+            os.environ.update(environment)
+            theirs.close()
+            pipes.append((job.name, ours))
+        early = [_receive(pipe) for _, pipe in pipes]
+        print(f"{len(pipes)} jobs are ready after {time.perf_counter() - began:.0f} s", file=sys.stderr)
+        for (name, pipe), result in zip(pipes, early, strict=True):
+            if result is None:
+                pipe.send(None)
+            yield name, result or _receive(pipe) or {}
+
+
+def median_seconds(work: Callable[[], object], repeats: int = 3) -> float:
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return sorted(times)[repeats // 2]

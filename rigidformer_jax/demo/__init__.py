@@ -1,0 +1,1 @@
+"""A physics engine and the model, side by side."""

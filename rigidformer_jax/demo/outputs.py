@@ -1,0 +1,64 @@
+"""The files that the demo writes."""
+
+import importlib.util
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rigidformer_jax.data.tables import PROPERTIES
+from rigidformer_jax.data.terminal import notify
+from rigidformer_jax.demo.comparison import Comparison
+from rigidformer_jax.evaluation.protocol import WARMUP
+from rigidformer_jax.evaluation.summary import _about
+from rigidformer_jax.model.trained import Model
+from rigidformer_jax.viewing.clip import Clip, sized_shapes
+from rigidformer_jax.viewing.page import write_page
+from rigidformer_jax.viewing.pictures import Pictures, write_video
+
+FORMAT_VERSION = 1
+SCOPE = "an engine comparison on one scene, not a benchmark score"
+
+
+def write_outputs(folder: Path, comparison: Comparison, model: Model) -> dict[str, Any]:
+    """Fills `folder`, and returns the summary."""
+    scene, tracks = comparison.scene, comparison.tracks
+    clip = Clip(
+        title=f"{tracks[comparison.engine].label} and {tracks['model'].label}: {scene.about}",
+        shapes=sized_shapes(scene.recording, scene.meshes),
+        prediction=tracks["model"],
+        truth=tracks[comparison.engine],
+        warmup_frames=WARMUP,
+        seconds_per_frame=comparison.stride / scene.recording.frame_rate,
+    )
+    about: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "engine": comparison.engine,
+        "stride": comparison.stride,
+        "frame_rate": float(scene.recording.frame_rate),
+        "warmup_frames": WARMUP,
+    }
+    summary = about | {
+        "frames": clip.num_frames,
+        "scope": SCOPE,
+        "scene": scene.about,
+        "weights": _about(model),
+        "seconds": dict(comparison.seconds),
+        "centre_errors": comparison.centre_errors(),
+    }
+    (folder / "summary.json").write_text(json.dumps(summary, indent=1, allow_nan=False) + "\n")
+
+    arrays = {key: getattr(scene.recording, key) for key in ("shape", *PROPERTIES)}
+    for name, track in tracks.items():
+        arrays |= {f"{name}_positions": track.positions, f"{name}_quaternions": track.quaternions}
+    np.savez(folder / "trajectory.npz", allow_pickle=False, **about, **arrays)
+
+    write_page(folder / "rollout.html", clip)
+    pictures = Pictures(clip)
+    pictures.draw(clip.num_frames - 1).save(folder / "frame.png")
+    if importlib.util.find_spec("imageio_ffmpeg"):
+        write_video(folder / "rollout.mp4", pictures)
+    else:
+        notify('For rollout.mp4 too, run this in the project\'s folder: pip install ".[video]"')
+    return summary

@@ -1,0 +1,65 @@
+"""A clip's frames as captioned pictures with the tracks side by side, and as a video."""
+
+import subprocess
+from pathlib import Path
+
+import matplotlib
+from PIL import Image, ImageDraw, ImageFont
+
+from rigidformer_jax.errors import require
+from rigidformer_jax.viewing.clip import SLOW_MOTION, Clip
+from rigidformer_jax.viewing.studio import BACKGROUND, Studio
+
+# The whole picture's sides are multiples of 16, the size of a video encoder's blocks.
+_PANEL_WIDTH, _PANEL_HEIGHT, _HEADER, _FOOTER = 640, 416, 48, 48
+_MARGIN = 24
+_INK, _FAINT_INK, _RULE, _ACCENT = (29, 36, 48), (91, 100, 114), (208, 213, 223), (0, 114, 178)
+
+
+class Pictures:
+    def __init__(self, clip: Clip) -> None:
+        self.clip, self._studio = clip, Studio(clip, _PANEL_WIDTH, _PANEL_HEIGHT)
+        self.size = (len(clip.tracks) * _PANEL_WIDTH, _HEADER + _PANEL_HEIGHT + _FOOTER)
+        fonts = Path(matplotlib.get_data_path(), "fonts", "ttf")
+        self._bold = ImageFont.truetype(fonts / "DejaVuSans-Bold.ttf", 22)
+        self._plain = ImageFont.truetype(fonts / "DejaVuSans.ttf", 17)
+
+    def draw(self, frame: int) -> Image.Image:
+        clip, picture = self.clip, Image.new("RGB", self.size, BACKGROUND)
+        pen = ImageDraw.Draw(picture)
+        for index, track in enumerate(clip.tracks):
+            left = index * _PANEL_WIDTH
+            picture.paste(self._studio.draw(track, frame), (left, _HEADER))
+            pen.text((left + _MARGIN, 36), track.label, _INK, self._bold, anchor="ls")
+            if index:
+                pen.line([(left, 16), (left, _HEADER + _PANEL_HEIGHT)], _RULE, width=2)
+        is_given = frame < clip.warmup_frames
+        state = f"given frame {frame + 1} of {clip.warmup_frames}" if is_given else "running free"
+        pen.text((self.size[0] - _MARGIN, 36), state, _FAINT_INK if is_given else _ACCENT, self._plain, anchor="rs")
+        self._draw_timeline(pen, frame)
+        return picture
+
+    def _draw_timeline(self, pen: ImageDraw.ImageDraw, frame: int) -> None:
+        clip, middle = self.clip, self.size[1] - _FOOTER // 2
+        start, end = _MARGIN + 76, self.size[0] - _MARGIN - 100
+        pen.text((_MARGIN, middle), f"{frame * clip.seconds_per_frame:.2f} s", _FAINT_INK, self._plain, anchor="lm")
+        pen.text((self.size[0] - _MARGIN, middle), f"1/{SLOW_MOTION} speed", _FAINT_INK, self._plain, anchor="rm")
+        last = clip.num_frames - 1
+        for until, colour in ((last, _RULE), (frame, _ACCENT), (min(frame, clip.warmup_frames - 1), _FAINT_INK)):
+            pen.line([(start, middle), (start + (end - start) * until / last, middle)], colour, width=4)
+
+
+def write_video(path: Path, pictures: Pictures) -> None:
+    """H.264, in the pixel format that browsers and phones play."""
+    # Not imageio's writer, which forks a process that has JAX's threads, and ignores the encoder's exit status.
+    program = require("imageio_ffmpeg", extra="video").get_ffmpeg_exe()
+    width, height = pictures.size
+    source = f"-f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {pictures.clip.frames_per_second} -i -"
+    target = "-c:v libx264 -crf 12 -pix_fmt yuv420p -movflags +faststart"
+    command = [program, "-loglevel", "error", "-n", *source.split(), *target.split(), str(path.absolute())]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as encoder:
+        assert encoder.stdin is not None
+        for frame in range(pictures.clip.num_frames):
+            encoder.stdin.write(pictures.draw(frame).tobytes())
+    if encoder.returncode:
+        raise OSError(f"ffmpeg could not write {path.name}.")

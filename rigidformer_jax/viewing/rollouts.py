@@ -1,0 +1,75 @@
+"""The viewer page for a rollout."""
+
+import numbers
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from rigidformer_jax.dynamics.trajectory import Trajectory
+from rigidformer_jax.errors import InputError, naming
+from rigidformer_jax.files import PathLike
+from rigidformer_jax.geometry.mesh import Mesh, read_mesh
+from rigidformer_jax.scene.body import Body
+from rigidformer_jax.viewing.clip import MODEL, TRUTH, Clip, Track
+from rigidformer_jax.viewing.page import write_page
+from rigidformer_jax.viewing.player import Layout
+
+
+def write_viewer(
+    path: PathLike,
+    trajectory: Trajectory,
+    *,
+    scene: int = 0,
+    meshes: Sequence[PathLike | Mesh | None] | None = None,
+    layout: Layout = "beside",
+    title: str = "Rollout",
+) -> None:
+    """Writes one scene of what `rollout` returned as a new HTML file, which plays offline.
+
+    `meshes` has, for each body, the mesh or mesh file whose vertices are its points. Without one, a body is shown as
+    points. Any frames that the scene has after the warm-up are the truth, shown `beside` the prediction or `over` it.
+    """
+    if not isinstance(trajectory, Trajectory):
+        raise InputError(f"expected what `rollout` returns, not a {type(trajectory).__name__}.")
+    check_scene_number(scene, len(trajectory.batch.scenes))
+    given, real = trajectory.batch.scenes[scene], trajectory.valid_obj_mask[scene]
+    if meshes is not None and (not isinstance(meshes, Sequence) or len(meshes) != len(given.bodies)):
+        raise InputError(f"meshes must be a list with one entry for each of the {len(given.bodies)} bodies.")
+    shapes = []
+    for index, body in enumerate(given.bodies):
+        with naming(f"body {index}"):
+            shapes.append(_shape(body, trajectory.warmup_frames - 1, None if meshes is None else meshes[index]))
+
+    truth = None
+    if given.num_frames > trajectory.warmup_frames:
+        positions = np.stack([body.positions[: trajectory.num_frames] for body in given.bodies], axis=1)
+        rotations = np.stack([body.rotations[: trajectory.num_frames] for body in given.bodies], axis=1)
+        truth = Track(TRUTH, positions, Rotation.from_matrix(rotations).as_quat(scalar_first=True))
+    clip = Clip(
+        title=str(title),
+        shapes=tuple(shapes),
+        prediction=Track(MODEL, trajectory.positions[scene][:, real], trajectory.quaternions[scene][:, real]),
+        truth=truth,
+        warmup_frames=trajectory.warmup_frames,
+        seconds_per_frame=given.stride / given.frame_rate,
+    )
+    write_page(path, clip, layout)
+
+
+def check_scene_number(scene: int, count: int) -> None:
+    if not (isinstance(scene, numbers.Integral) and 0 <= scene < count):
+        raise InputError(f"there is no scene {scene!r} to show. The scenes are numbered 0 to {count - 1}.")
+
+
+def _shape(body: Body, frame: int, mesh: PathLike | Mesh | None) -> Mesh:
+    """The body's points in its own frame. A mesh only lends its faces, so its scale and origin do not matter."""
+    points = (body.rigid_points[frame] - body.positions[frame]) @ body.rotations[frame]
+    if mesh is None:
+        return Mesh(points, np.empty((0, 3), np.int32))
+    mesh = mesh if isinstance(mesh, Mesh) else read_mesh(mesh)
+    if len(mesh.vertices) != len(points):
+        raise InputError(
+            f"it has {len(points)} points, but its mesh has {len(mesh.vertices)} vertices. Give None to show points."
+        )
+    return Mesh(points, mesh.faces)

@@ -1,0 +1,110 @@
+"""Shaded bodies and their shadows on a tiled floor, seen by a camera that keeps the whole clip in view."""
+
+import math
+
+import numpy as np
+from jaxtyping import Float, Int, UInt8
+from PIL import Image, ImageFilter
+
+from rigidformer_jax.engines.recording import rotation_matrix
+from rigidformer_jax.geometry.mesh import Mesh
+from rigidformer_jax.viewing.clip import Clip, Track, colour_of
+from rigidformer_jax.viewing.raster import Camera, nearest_triangles
+
+BACKGROUND = (246, 247, 250)
+_TILES = np.array([(232, 235, 241), (218, 223, 232)])
+_SHADOW, _SHADOW_OPACITY = (70, 82, 108), 0.36
+_SUN = np.array([-4, -3, 9]) / math.hypot(4, 3, 9)
+_AZIMUTH, _ELEVATION = math.radians(20), math.radians(36)
+_SUPERSAMPLING = 2
+_OCTAHEDRON = np.array([np.diag([x, y, z]) for x in (-1, 1) for y in (-1, 1) for z in (-1, 1)])
+
+
+class Studio:
+    """Draws any frame of a clip's tracks, `width` by `height` pixels."""
+
+    def __init__(self, clip: Clip, width: int, height: int) -> None:
+        self._triangles = [_triangles(shape, radius) for shape, radius in zip(clip.shapes, clip.radii, strict=True)]
+        colours = np.array([colour_of(body) for body in range(len(clip.shapes))]) / 255
+        self._colours = colours.repeat([len(each) for each in self._triangles], axis=0)
+        self._camera = _fitted_camera(clip, width, height)
+        self._fine_camera = _fitted_camera(clip, _SUPERSAMPLING * width, _SUPERSAMPLING * height)
+        self._floor = Image.fromarray(_floor(clip, self._fine_camera)).reduce(_SUPERSAMPLING)
+
+    def draw(self, track: Track, frame: int) -> Image.Image:
+        picture = self._floor.copy()
+        if frame >= len(track.positions):
+            return picture
+        poses = zip(self._triangles, rotation_matrix(track.quaternions[frame]), track.positions[frame], strict=True)
+        triangles = np.concatenate([own @ rotation.T + position for own, rotation, position in poses])
+
+        flattened = triangles - np.maximum(triangles[..., 2:], 0) * _SUN / _SUN[2]
+        shadow = (nearest_triangles(self._camera, flattened) >= 0) * np.uint8(255 * _SHADOW_OPACITY)
+        picture.paste(_SHADOW, mask=Image.fromarray(shadow).filter(ImageFilter.GaussianBlur(2)))
+
+        seen, normals = nearest_triangles(self._fine_camera, triangles), self._normals(triangles)
+        # Index -1, where no body is, takes the last row, which is transparent.
+        palette = np.concatenate([self._shades(normals), np.zeros((1, 4), np.uint8)])
+        pixels = palette.view(np.uint32)[seen].view(np.uint8)
+        _darken_creases(pixels, seen, normals)
+        bodies = Image.fromarray(pixels).reduce(_SUPERSAMPLING)
+        picture.paste(bodies, mask=bodies)
+        return picture
+
+    def _normals(self, triangles: Float[np.ndarray, "n 3 3"]) -> Float[np.ndarray, "n 3"]:
+        normals = np.cross(triangles[:, 1] - triangles[:, 0], triangles[:, 2] - triangles[:, 0])
+        # A user's triangles may be wound either way, so each is lit on the side that faces the camera.
+        normals *= np.sign(np.sum(normals * (self._camera.eye - triangles[:, 0]), axis=-1, keepdims=True))
+        return normals / np.maximum(np.linalg.norm(normals, axis=-1, keepdims=True), 1e-30)
+
+    def _shades(self, normals: Float[np.ndarray, "n 3"]) -> UInt8[np.ndarray, "n 4"]:
+        towards_eye = -self._camera.axes[2]
+        halfway = (_SUN + towards_eye) / np.linalg.norm(_SUN + towards_eye)
+        light = 0.46 + 0.56 * ((1 + normals @ _SUN) / 2) ** 2 + 0.08 * np.maximum(normals @ towards_eye, 0)
+        gloss = 0.16 * np.maximum(normals @ halfway, 0) ** 10
+        shades = np.clip(self._colours * light[:, None] + gloss[:, None], 0, 1)
+        return np.round(255 * np.c_[shades, np.ones(len(shades))]).astype(np.uint8)
+
+
+def _darken_creases(
+    pixels: UInt8[np.ndarray, "height width 4"],
+    seen: Int[np.ndarray, "height width"],
+    normals: Float[np.ndarray, "n 3"],
+) -> None:
+    """Two sides of a cube that catch the same light would otherwise look like one."""
+    for here, there in ((seen[:-1], seen[1:]), (seen[:, :-1], seen[:, 1:])):
+        rows, columns = np.nonzero(here != there)
+        first, second = here[rows, columns], there[rows, columns]
+        sharp = (np.minimum(first, second) >= 0) & (np.sum(normals[first] * normals[second], axis=-1) < 0.6)
+        pixels[rows[sharp], columns[sharp], :3] = 0.6 * pixels[rows[sharp], columns[sharp], :3]
+
+
+def _triangles(shape: Mesh, radius: float) -> Float[np.ndarray, "n 3 3"]:
+    """A point cloud becomes a bead at each point."""
+    if len(shape.faces):
+        return shape.vertices[shape.faces]
+    bead = _OCTAHEDRON * radius / math.sqrt(max(len(shape.vertices), 64))
+    return (shape.vertices[:, None, None] + bead).reshape(-1, 3, 3)
+
+
+def _fitted_camera(clip: Clip, width: int, height: int) -> Camera:
+    right = np.array([math.cos(_AZIMUTH), math.sin(_AZIMUTH), 0])
+    forward = math.cos(_ELEVATION) * np.array([-right[1], right[0], 0]) - [0, 0, math.sin(_ELEVATION)]
+    eye = clip.bounds.mean(axis=0) - 1.8 * np.linalg.norm(np.ptp(clip.bounds, axis=0)) * forward
+    camera = Camera(eye, np.stack([right, np.cross(forward, right), forward]), 1.0, np.zeros(2), width, height)
+
+    positions = clip.tracks[0].positions
+    seen = camera.project(np.concatenate([positions, positions * [1, 1, 0]]))
+    reach = clip.radii[:, None] * seen[..., 2:]
+    lower, upper = np.nanmin(seen[..., :2] - reach, axis=(0, 1)), np.nanmax(seen[..., :2] + reach, axis=(0, 1))
+    focal = 0.94 * float(np.min([width, height] / (upper - lower)))
+    return camera._replace(focal=focal, centre=np.array([width, height]) / 2 - focal * (lower + upper) / 2)
+
+
+def _floor(clip: Clip, camera: Camera) -> UInt8[np.ndarray, "height width 3"]:
+    """Tiles that fade into the background away from the action."""
+    points = camera.floor_points()
+    tiles = _TILES[(np.floor(points / clip.tile).sum(axis=-1) % 2).astype(int)]
+    distance = np.linalg.norm(points - clip.bounds.mean(axis=0)[:2], axis=-1) / np.ptp(clip.bounds, axis=0).max()
+    fade = np.exp(-((distance[..., None] / 0.75) ** 4))
+    return np.round(BACKGROUND + fade * (tiles - BACKGROUND)).astype(np.uint8)

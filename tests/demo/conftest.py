@@ -1,0 +1,21 @@
+import pytest
+
+from porting.keys import to_ours
+from rigidformer_jax.model.released import RigidFormer
+from rigidformer_jax.model.trained import Model
+from rigidformer_jax.weights import save_weights
+from tests.golden import CONFIGS, recipe_state
+
+
+@pytest.fixture(scope="session")
+def weights(tmp_path_factory):
+    """Every test here rolls these out for four steps on the demo's six bodies, so that one program serves all."""
+    network = RigidFormer.of(CONFIGS["small"], to_ours(recipe_state("small"), CONFIGS["small"]))
+    path = tmp_path_factory.mktemp("weights") / "small.safetensors"
+    save_weights(Model(network, (1, 5, 10), 240.0, "synthetic"), path)
+    return str(path)
+
+
+@pytest.fixture(autouse=True)
+def in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

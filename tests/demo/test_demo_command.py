@@ -1,0 +1,134 @@
+import dataclasses
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rigidformer_jax.cli.main import main
+from rigidformer_jax.data.dataset import open_dataset
+from rigidformer_jax.demo.scenes import dataset_scene, recorded_scene
+from tests.recordings import snapshot, write_dataset
+from tests.viewing.clips import assert_plays
+
+FILES = {"frame.png", "rollout.html", "summary.json", "trajectory.npz"}
+RECORDED = recorded_scene()
+
+
+@pytest.fixture
+def demo(weights):
+    return lambda flags="": main(["demo", "--weights", weights, "--frames", "8", *flags.split()])
+
+
+@pytest.fixture
+def without(monkeypatch):
+    def hide(*modules):
+        for module in modules:
+            monkeypatch.setitem(sys.modules, module, None)
+
+    return hide
+
+
+def read(folder):
+    with np.load(Path(folder, "trajectory.npz")) as arrays:
+        return json.loads(Path(folder, "summary.json").read_text()), dict(arrays)
+
+
+def test_newton_is_the_default_and_is_compared_with_pybullet(demo, capsys):
+    for module in ("newton", "pybullet", "imageio_ffmpeg"):
+        pytest.importorskip(module)
+    assert demo("--out shown --stride 10") == 0
+    assert {path.name for path in Path("shown").iterdir()} == FILES | {"rollout.mp4"}
+    summary, arrays = read("shown")
+    assert summary["engine"] == "newton" and summary["weights"]["source"] == "synthetic"
+    assert list(summary["centre_errors"]) == ["model_vs_newton", "model_vs_pybullet", "pybullet_vs_newton"]
+    for pair, errors in summary["centre_errors"].items():
+        first, second = (arrays[f"{name}_positions"] for name in pair.split("_vs_"))
+        expected = np.sqrt(np.mean(np.linalg.norm(first - second, axis=-1) ** 2, axis=1))
+        np.testing.assert_allclose(errors["by_frame"], expected, atol=1e-6)
+        assert (errors["mean"], errors["final"]) == pytest.approx((expected[4:].mean(), expected[-1]), abs=1e-6)
+    assert max(summary["centre_errors"]["pybullet_vs_newton"]["by_frame"][:4]) < 1e-3
+    np.testing.assert_array_equal(arrays["model_positions"][:4], arrays["newton_positions"][:4])
+    assert summary["centre_errors"]["model_vs_newton"]["by_frame"][4] > 1e-3
+    assert_plays(Path("shown/rollout.html"), "truth", arrays["newton_positions"][:, 0])
+    assert_plays(Path("shown/rollout.html"), "prediction", arrays["model_positions"][:, 0])
+    assert "not a benchmark score" in capsys.readouterr().out
+
+
+def test_the_plain_install_runs_twice(demo, without, capsys):
+    pytest.importorskip("pybullet")
+    without("newton", "imageio_ffmpeg")
+    assert demo() == 0
+    first = snapshot(Path("outputs/demo"))
+    assert demo("--seed 1") == 0
+    assert set(first) == FILES and snapshot(Path("outputs/demo")) == first
+    assert 'pip install ".[video]"' in capsys.readouterr().err
+    (summary, arrays), (_, other) = read("outputs/demo"), read("outputs/demo-2")
+    assert list(summary["centre_errors"]) == ["model_vs_pybullet"]
+    # The recording that ships must be of this very scene.
+    np.testing.assert_allclose(arrays["pybullet_positions"], RECORDED.recording.positions[:36:5], atol=1e-4)
+    assert np.abs(arrays["pybullet_positions"] - other["pybullet_positions"]).max() > 0.1
+
+
+def test_without_an_engine_a_recording_is_shown(demo, without, capsys):
+    without("newton", "pybullet", "imageio_ffmpeg")
+    assert demo("--out shown") == 0
+    assert "No physics engine is installed, so a recorded scene is shown" in capsys.readouterr().err
+    summary, arrays = read("shown")
+    assert summary["engine"] == "recording"
+    np.testing.assert_array_equal(arrays["recording_positions"], RECORDED.recording.positions[:36:5])
+
+
+def test_objects_of_a_datasets_scene(demo, without):
+    pytest.importorskip("pybullet")
+    without("imageio_ffmpeg")
+    scenes = [dataclasses.replace(RECORDED.recording, name=name) for name in ("first", "second")]
+    write_dataset(Path("data"), scenes={"validation": scenes}, meshes=RECORDED.meshes)
+    order = [3, 4, 5, 0, 1, 2]
+    assert (
+        demo("--engine pybullet --out shown --data data --split validation --scene second --objects 3 4 5 0 1 2") == 0
+    )
+    summary, arrays = read("shown")
+    assert summary["engine"] == "pybullet" and summary["scene"].startswith("second of own, objects 3, 4")
+    np.testing.assert_array_equal(arrays["mass"], RECORDED.recording.mass[order])
+    np.testing.assert_allclose(arrays["pybullet_positions"], RECORDED.recording.positions[:36:5, order], atol=1e-3)
+    two = dataset_scene(open_dataset("data", split="validation"), None, [4, 0]).recording
+    assert (two.name, two.shape, two.num_bodies) == ("first", ("sphere", "cube"), 2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "missing", "cause"),
+    [
+        ("--engine newton", "newton", 'pip install ".[newton]"'),
+        ("--engine pybullet", "pybullet", 'pip install ".[pybullet]"'),
+        ("--seed 3", "newton pybullet", "--seed needs a physics engine"),
+        ("--frames 200", "newton pybullet", "only 101 frames at stride 5"),
+        ("--frames 4", "", "include the 4 that the model is given"),
+        ("--frames 1000000", "", "past the limit"),
+        ("--stride 0", "", "trained for 1, 5, 10"),
+        ("--seed -1", "", "must be 0 or more"),
+        ("--scene movi_3", "", "needs --data"),
+        ("--data data --scene movi_9", "", "no scene 'movi_9'"),
+        ("--data data --objects 0 2", "", "has objects 0 to 1"),
+        ("--data data --objects 1 1", "", "at most once"),
+        ("--out data", "", "already exists"),
+    ],
+)
+def test_bad_input_writes_nothing(demo, without, flags, missing, cause, capsys):
+    without(*missing.split())
+    write_dataset(Path("data"))
+    before = snapshot(Path())
+    assert demo(flags) == 1
+    assert cause in capsys.readouterr().err
+    assert snapshot(Path()) == before
+
+
+@pytest.mark.parametrize("command", ["demo", "predict", "evaluate"])
+def test_help_loads_nothing_heavy(command):
+    line = [sys.executable, "-X", "importtime", "-m", "rigidformer_jax", command, "--help"]
+    result = subprocess.run(line, capture_output=True, text=True, check=True)
+    assert "default: compact" in " ".join(result.stdout.split())
+    loaded = {row.rpartition("|")[2].strip() for row in result.stderr.splitlines()}
+    assert "argparse" in loaded and not loaded & {"numpy", "jax", "viser", "warp", "pybullet", "PIL"}

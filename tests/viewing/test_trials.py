@@ -1,0 +1,41 @@
+"""`evaluate --viewer`."""
+
+import pytest
+
+from rigidformer_jax.cli.main import main
+from tests.recordings import falling, write_dataset
+from tests.viewing.clips import assert_plays, kinds
+
+SCENES = [falling(1, frames=12), falling(2, shape=("sphere", "cube", "cube"), frames=31), falling(3, frames=40)]
+
+
+@pytest.fixture
+def evaluate(tmp_path):
+    data = write_dataset(tmp_path / "data", scenes={"test": SCENES})
+    flags = ["--weights", "free-flight", "--data", str(data), "--split", "test", "--out", str(tmp_path / "report")]
+    return lambda more: main(["evaluate", *flags, *more.split()])
+
+
+def test_the_page_shows_the_chosen_scene_and_stride(evaluate, tmp_path):
+    assert evaluate("--viewer --viewer-scene movi_2 --viewer-stride 5") == 0
+    page = tmp_path / "report" / "rollout.html"
+    assert kinds(page, "prediction") == ["MeshMessage"] * 3
+    for track in ("truth", "prediction"):  # These bodies do fly freely.
+        assert_plays(page, track, SCENES[1].positions[::5, 2], body=2)
+    assert "<h1>movi_2 of own, stride 5" in page.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--viewer --viewer-scene movi_9", "no scene 'movi_9'"),
+        ("--viewer --viewer-stride 3", "only 1, 5, 10 are scored"),
+        ("--viewer --viewer-stride 5 --viewer-scene movi_1", "movi_1 is too short"),
+        ("--viewer --viewer-stride 10", "too short"),
+        ("--viewer-layout over", "needs --viewer"),
+    ],
+)
+def test_a_bad_choice_writes_nothing(evaluate, flags, cause, tmp_path, capsys):
+    assert evaluate(flags) == 1
+    assert cause in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["data"]
