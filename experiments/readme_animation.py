@@ -15,7 +15,7 @@ from rigidformer_jax.files import atomic
 MOST_BYTES = 1_500_000
 # One palette for all frames and no dithering, so that a frame stores only what moved. The last frame is held.
 _FILTERS = (
-    "scale=960:-1:flags=area,split[a][b];[a]palettegen=max_colors=192:stats_mode=diff[palette];"
+    "scale=960:-1:flags=area+accurate_rnd+full_chroma_int,split[a][b];[a]palettegen[palette];"
     "[b][palette]paletteuse=dither=none"
 )
 
