@@ -84,11 +84,11 @@ def compact() -> ConfigDict:
             "strides": (1, 5, 10),
             "stride_weights": (0.55, 0.25, 0.2),
             "dataset_weights": (0.24, 0.31, 0.08, 0.37),
-            "noise": 0.0,
+            "disturbed_share": 0.5,
         }
     )
-    config.training.update(batch_size=256, epochs=10, updates_per_epoch=4000, ema_decay=0.998, capacities=2)
-    config.optimizer = ConfigDict({"learning_rate": 2e-3, "warmup_updates": 300, "weight_decay": 0.1, "clip_norm": 1.0})
+    config.training.update(batch_size=256, epochs=10, updates_per_epoch=1800, ema_decay=0.998, capacities=2)
+    config.optimizer = ConfigDict({"learning_rate": 3e-3, "warmup_updates": 300, "weight_decay": 0.1, "clip_norm": 1.0})
     config.run.update(log_every=200, checkpoint_every=10000, validate_every_epochs=0)
     return config
 

@@ -2,7 +2,11 @@ import os
 from pathlib import Path
 
 import hypothesis
+import jax
 import pytest
+
+# Compiling takes most of the suite's time, and without these optimisations it takes half as long.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 
 hypothesis.settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")
@@ -10,10 +14,15 @@ hypothesis.settings.load_profile("quick")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keeps tests, and the programs they start, out of the user's cache and off the network."""
+    """Keeps tests, and the programs they start, out of the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RIGIDFORMER_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("huggingface")))
+        # Workers and the programs that tests start share compiled code, for this session alone.
+        base = tmp_path_factory.getbasetemp()
+        compiled = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled")
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", compiled)
+        jax.config.update("jax_compilation_cache_dir", compiled)
         yield
 
 

@@ -4,6 +4,7 @@ import functools
 import tempfile
 from pathlib import Path
 
+import jax
 import torch
 
 import rigidformer_jax as rf
@@ -24,3 +25,7 @@ def converted(size="small"):
         write_pth(size, Path(folder, "model.pth"))
         convert(Path(folder, "model.pth"), Path(folder, "model.safetensors"))
         return rf.load(Path(folder, "model.safetensors"), precision="highest")
+
+
+def tensors_of(model):
+    return jax.device_get(model.network.tensors())

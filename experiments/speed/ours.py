@@ -57,7 +57,10 @@ def step_time(
 
 
 def step_time_on_two_cores(workload: Workload, data: Path, weights: Path, turn: Turn) -> Result:
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    """Two physical cores if there are two: neighbouring CPU numbers may be the threads of one."""
+    cpus = sorted(os.sched_getaffinity(0))
+    cores = {Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text(): cpu for cpu in cpus}
+    os.sched_setaffinity(0, list(cores.values())[-2:] if len(cores) > 1 else cpus)
     return step_time(workload, data, weights, "high", 16, None, turn)
 
 

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 import rigidformer_jax as rf
 from experiments.speed.turns import Result, Turn, median_seconds
 from experiments.speed.workloads import WARMUP, Workload
 from porting.author import Author, author_batch, author_code
+from porting.parity.scenes import author_fields
 from porting.settings import author_config
 from porting.state import state_of
 from rigidformer_jax.scene.batch import as_batch
@@ -24,27 +24,7 @@ _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def _batch(scenes: Sequence[rf.Scene]) -> dict[str, Any]:
-    mask = as_batch(scenes).point_mask
-    mask = np.pad(mask, [(0, 0), (0, max(0, _SLOTS - mask.shape[1])), (0, 0)])
-    bodies, real = [body for scene in scenes for body in scene.bodies], mask.any(axis=-1)
-
-    def padded(where: np.ndarray, values: np.ndarray, dtype: type, fill: int = 0) -> np.ndarray:
-        array = np.full((*where.shape, *values.shape[1:]), fill, dtype)
-        array[where] = values
-        return array
-
-    points = padded(mask, np.concatenate([body.points.swapaxes(0, 1) for body in bodies]), np.float32)
-    fields = {
-        "obj_positions": np.ascontiguousarray(np.moveaxis(points, 3, 1)),
-        "ref_obj_positions": padded(mask, np.concatenate([body.reference for body in bodies]), np.float32),
-        "valid_obj_mask": real,
-        "valid_vtx_mask": np.repeat(mask[:, None], points.shape[3], axis=1),
-        "anchor_idx": padded(real, np.array([body.order[:4] for body in bodies]), np.int64),
-        "vtx_rank": padded(mask, np.concatenate([np.argsort(body.order) for body in bodies]), np.int64, mask.shape[2]),
-        "phys_params": padded(real, np.array([body.properties for body in bodies]), np.float32),
-        "skip_step_size": np.array([scene.stride for scene in scenes], np.float32),
-    }
-    return author_batch(fields, _DEVICE)
+    return author_batch(author_fields(scenes, body_slots=_SLOTS), _DEVICE)
 
 
 @contextlib.contextmanager
@@ -70,14 +50,17 @@ def step_time(workload: Workload, data: Path, weights: Path, checkout: Path, tur
     """The difference between a longer and a shorter rollout, which leaves out the capture of the graph."""
     os.environ["RIGIDFORMER_CUDA_GRAPH"] = "1"
     scenes = workload.scenes(data)
-    short, extra = 6, 10 if len(scenes) > 1 else 100 if _DEVICE == "cuda" else 4
+    short, extra = 6, 10 if len(scenes) > 1 else 200 if _DEVICE == "cuda" else 4
     with _model(checkout, weights) as (_, model):
         batch = _batch(scenes)
         turn()
 
         def seconds(steps: int) -> float:
             return median_seconds(
-                lambda: _finished(lambda: model.rollout(batch, WARMUP + steps, warmup_frames=WARMUP)), 1
+                lambda: _finished(
+                    lambda: model.rollout(batch, WARMUP + steps, return_extras=False, warmup_frames=WARMUP)
+                ),
+                1,
             )
 
         seconds(short)
@@ -97,5 +80,6 @@ def update_time(dataset: str, windows: int, data: Path, weights: Path, checkout:
             getattr(model, name).compile(dynamic=False)
         trainer = author.trainer(model, batches, folder, _DEVICE)
         trainer.train_epoch()
+        torch.cuda.empty_cache()
         turn()
         return {"ms": 1e3 * median_seconds(lambda: _finished(trainer.train_epoch), 1) / len(batches)} | _memory()

@@ -8,8 +8,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 import rigidformer_jax as rf
-from porting.state import network_of, state_shapes
-from porting.synthetic import synthetic_state
+from porting.synthetic import synthetic_checkpoint
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.model.config import NetworkConfig
 from rigidformer_jax.scene.batch import as_batch
@@ -20,8 +19,7 @@ WARMUP = 4
 
 def write_weights(path: Path, config: NetworkConfig) -> None:
     """Synthetic weights. Speed does not depend on their values, and these make every tensor show in the output."""
-    network = network_of(synthetic_state(state_shapes(config)), config)
-    save_weights(rf.Model(network, (1, 5, 10), 240.0, "synthetic"), path)
+    save_weights(synthetic_checkpoint(config).model, path)
 
 
 @dataclasses.dataclass(frozen=True)

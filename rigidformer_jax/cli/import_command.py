@@ -3,8 +3,6 @@
 import argparse
 from pathlib import Path
 
-from rigidformer_jax.data.importing import import_dataset
-from rigidformer_jax.data.manifest import Manifest
 from rigidformer_jax.data.splits import SPLITS
 
 
@@ -33,5 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from rigidformer_jax.data.importing import import_dataset
+    from rigidformer_jax.data.manifest import Manifest
+
     import_dataset(args.inputs, args.out, meshes=args.meshes, name=args.dataset, split=args.split)
     print(Manifest.read(args.out).describe(args.dataset))

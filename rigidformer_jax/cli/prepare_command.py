@@ -3,18 +3,11 @@
 import argparse
 from pathlib import Path
 
-from rigidformer_jax.data.hub import UnavailableError, download_dataset, fetch_weights
-from rigidformer_jax.data.manifest import Manifest
-from rigidformer_jax.data.simulation import simulate_dataset
-from rigidformer_jax.data.sources import offline_advice
-from rigidformer_jax.engines import varied
-from rigidformer_jax.engines.kubasic import WHERE_TO_GET
-from rigidformer_jax.engines.movi import VARIANTS
 from rigidformer_jax.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dataset", required=True, choices=(*VARIANTS, varied.NAME))
+    parser.add_argument("--dataset", required=True, choices=("movi_sphere", "movi_a", "movi_b", "varied"))
     parser.add_argument(
         "--source",
         choices=("hub", "simulate", "procedural"),
@@ -35,6 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from rigidformer_jax.data.hub import fetch_weights
+    from rigidformer_jax.data.manifest import Manifest
+    from rigidformer_jax.engines import varied
+    from rigidformer_jax.engines.kubasic import WHERE_TO_GET
+
     if args.dataset == varied.NAME and (args.source, args.assets) != ("procedural", "data"):
         raise InputError(f"{varied.NAME} is made here and has no official weights. Use --source procedural.")
     if args.source == "simulate" and args.meshes is None:
@@ -51,6 +49,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _prepare_data(args: argparse.Namespace) -> None:
+    from rigidformer_jax.data.hub import UnavailableError, download_dataset
+    from rigidformer_jax.data.simulation import simulate_dataset
+    from rigidformer_jax.data.sources import offline_advice
+
     limit = args.limit_per_split
     if args.source != "hub":
         simulate_dataset(args.dataset, args.out, meshes=args.meshes, limit_per_split=limit)

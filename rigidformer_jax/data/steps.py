@@ -12,6 +12,7 @@ from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.data.tracks import Tracks, check_strides, choose
 from rigidformer_jax.engines.recording import GRAVITY, Recording
 from rigidformer_jax.errors import InputError
+from rigidformer_jax.geometry.arrays import Data
 from rigidformer_jax.geometry.pose import UP, Pose, rotation_from_vector, rotation_from_wxyz, times
 from rigidformer_jax.geometry.solid import solid_of_mesh
 from rigidformer_jax.scene.body import point_order
@@ -26,6 +27,8 @@ from rigidformer_jax.scene.solids import Parts, Shapes, Solids, principal
 
 # In metres per frame squared, off gravity: a body that is hit, and one that is touched.
 _IMPACT, _TOUCH = 7e-4, 2e-5
+# In metres per frame.
+_RESTING, _JITTER = 1e-4, 5e-5
 # Of the samples: near an impact between two bodies, near any impact, and anywhere.
 _MOMENT_SHARES = (0.45, 0.25, 0.3)
 
@@ -37,12 +40,12 @@ class StepSettings:
     strides: tuple[int, ...]
     stride_weights: tuple[float, ...]
     dataset_weights: tuple[float, ...]
-    noise: float  # metres
+    disturbed_share: float  # of the samples, in which bodies at rest are disturbed
 
     def __post_init__(self) -> None:
         check_strides(self.strides, self.stride_weights)
-        if min(self.dataset_weights) <= 0 or self.noise < 0:
-            raise InputError("windows.dataset_weights must be positive, and windows.noise not negative.")
+        if min(self.dataset_weights) <= 0 or not 0 <= self.disturbed_share <= 1:
+            raise InputError("windows.dataset_weights must be positive, and windows.disturbed_share a share.")
 
 
 class StepDraw(NamedTuple):
@@ -51,19 +54,21 @@ class StepDraw(NamedTuple):
     stride: Int[np.ndarray, " samples"]
     angle: Float[np.ndarray, " samples"]
     mirror: Float[np.ndarray, " samples"]  # 1 or -1, for x
+    # These two act on bodies at rest.
     jitter: Float[np.ndarray, "samples bodies 6"]  # of the first frame: a shift, and a turn measured at the radius
+    squash: Float[np.ndarray, "samples 3"]  # the share of its height that a body's centre loses in each frame
 
 
 class PosedSteps(NamedTuple):
     """Three frames of anchors. Shapes are looked up, scaled and posed on the device."""
 
-    stride: Float[Array, "G S"]
-    scene: Int[Array, "G L"]
-    shape: Int[Array, " O"]
-    values: Float[Array, "O 33"]  # properties, size, angle, mirror, jitter, and three poses
+    stride: Float[Data, "G S"]
+    scene: Int[Data, "G L"]
+    shape: Int[Data, " O"]
+    values: Float[Data, "O 33"]  # properties, size, angle, mirror, jitter, and three poses
     parts: Parts
-    library_part: Int[Array, " N"]
-    library: tuple[Shapes, Float[Array, "shapes 4 3"], Float[Array, "parts 64 3"]]
+    library_part: Int[Data, " N"]
+    library: tuple[Shapes, Float[Data, "shapes 4 3"], Float[Data, "parts 64 3"]]
 
     def unpack(self) -> tuple[Bodies, Float[Array, "3 O 4 3"]]:
         layout = Layout.of_anchors(self.stride, self.scene)
@@ -124,7 +129,7 @@ class StepSampler:
     def draw(self, update: int) -> StepDraw:
         """The global batch of an update, counted from 0."""
         settings, random = self.settings, np.random.default_rng([self._seed, 1, update])
-        for_pool, for_moment, for_stride, for_offset, turn, mirrored, noisy = random.random((self.batch_size, 7)).T
+        for_pool, for_moment, for_stride, for_offset, turn, mirrored = random.random((self.batch_size, 6)).T
         pool = choose(self._pool_weights, for_pool)
         scene, frame = self._moments[
             starts(self._pool_sizes)[pool] + (for_moment * self._pool_sizes[pool]).astype(int)
@@ -133,12 +138,21 @@ class StepSampler:
         # The step before a hit, the one that holds it and the one after all have something to teach.
         middle = frame + np.floor(for_offset * (2 * stride + 3)).astype(int) - stride - 1
         start = np.clip(middle - stride, 0, self._tracks.frames[scene] - 1 - 2 * stride)
-        # Half of the samples are exact. The rest show how to get back from the errors of a rollout.
-        scale = settings.noise * stride * np.maximum(2 * noisy - 1, 0)
-        jitter = (
-            random.standard_normal((self.batch_size, self.sizes.bodies.max(), 6), np.float32) * scale[:, None, None]
-        )
-        return StepDraw(scene, start, stride, 2 * np.pi * turn, np.where(mirrored < 0.5, -1, 1), jitter)
+        mirror = np.where(mirrored < 0.5, -1, 1)
+        return StepDraw(scene, start, stride, 2 * np.pi * turn, mirror, *self._disturbance(random, stride))
+
+    def _disturbance(self, random: np.random.Generator, stride: Int[np.ndarray, " samples"]) -> tuple[np.ndarray, ...]:
+        """Bodies at rest that have sunk into what they stand on, and are to rise again.
+
+        Simulated bodies never overlap, so without this nothing would stop a stack that has begun to sink.
+        """
+        chosen, for_depth, for_speed = random.random((3, len(stride)))
+        chosen = chosen < self.settings.disturbed_share
+        jitter = random.standard_normal((len(stride), self.sizes.bodies.max(), 6), np.float32)
+        depth = chosen * 3e-4 * 100**for_depth
+        before, after = 1.2 - 0.6 * for_speed, 0.9 ** np.sqrt(stride)
+        squash = depth[:, None] * np.column_stack([before, np.ones_like(depth), after])
+        return jitter * (chosen * _JITTER * stride)[:, None, None], squash
 
     def pack(self, draw: StepDraw, capacity: Capacity) -> PosedSteps:
         counts = self.sizes.bodies[draw.scene]
@@ -146,9 +160,12 @@ class StepSampler:
         bodies = self._tracks.first_body[draw.scene][sample] + number
         stride, scene, slot = seat(counts, draw.stride, capacity)
         poses = self._tracks.poses(bodies, (draw.start[:, None] + draw.stride[:, None] * np.arange(3))[sample])
+        at_rest = np.ptp(poses[..., :3], axis=1).max(axis=-1, keepdims=True) < _RESTING * draw.stride[sample, None]
+        poses[..., 2] *= 1 - at_rest * draw.squash[sample]
+        jitter = at_rest * draw.jitter[sample, number]
         columns = [self._tracks.properties[bodies], self._size[bodies], draw.angle[sample], draw.mirror[sample]]
         values = np.zeros((scene.size, 33), np.float32)
-        values[slot] = np.column_stack([*columns, draw.jitter[sample, number], poses.reshape(-1, 21)])
+        values[slot] = np.column_stack([*columns, jitter, poses.reshape(-1, 21)])
 
         shape = self._shape[bodies]
         parts = self._part_counts[shape]

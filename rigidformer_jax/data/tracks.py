@@ -14,8 +14,9 @@ class Tracks:
     def __init__(self, recordings: Sequence[Recording], *, least_frames: int) -> None:
         self.frames = np.array([recording.num_frames for recording in recordings])
         if self.frames.min() < least_frames:
+            shortest = recordings[int(self.frames.argmin())]
             raise InputError(
-                f"{recordings[self.frames.argmin()].name} has {self.frames.min()} frames, but a window at the longest "
+                f"{shortest.name} has {shortest.num_frames} frames, but a window at the longest "
                 f"stride needs {least_frames}. Train on shorter ones, for example with "
                 "--config.windows.strides=1 --config.windows.stride_weights=1."
             )

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.data.tracks import Tracks, check_strides, choose
 from rigidformer_jax.errors import InputError
+from rigidformer_jax.geometry.arrays import Data
 from rigidformer_jax.geometry.pose import UP, Pose, rotation_from_vector, rotation_from_wxyz, times
 from rigidformer_jax.scene.capacity import Capacity, Sizes
 from rigidformer_jax.scene.layout import Layout
@@ -53,10 +54,10 @@ class PosedWindows(NamedTuple):
     """Windows as shapes and poses. Their points are computed on the device, which spares the host and the bus."""
 
     layout: Layout
-    properties: Float[Array, "O 3"]
-    shapes: Float[Array, "K P 3"]
-    poses: Float[Array, "O 1+frames 7"]  # position and wxyz: the scene's frame 0, then the window
-    angle: Float[Array, " O"]
+    properties: Float[Data, "O 3"]
+    shapes: Float[Data, "K P 3"]
+    poses: Float[Data, "O 1+frames 7"]  # position and wxyz: the scene's frame 0, then the window
+    angle: Float[Data, " O"]
 
     def unpack(self) -> tuple[Bodies, Float[Array, "frames K P 3"]]:
         poses = self.poses.swapaxes(0, 1)

@@ -11,7 +11,7 @@ from rigidformer_jax.data.tables import PROPERTIES
 from rigidformer_jax.data.terminal import notify
 from rigidformer_jax.demo.comparison import Comparison
 from rigidformer_jax.evaluation.protocol import WARMUP
-from rigidformer_jax.evaluation.summary import _about
+from rigidformer_jax.evaluation.summary import about_weights
 from rigidformer_jax.model.trained import Model
 from rigidformer_jax.viewing.clip import Clip, sized_shapes
 from rigidformer_jax.viewing.page import write_page
@@ -43,7 +43,7 @@ def write_outputs(folder: Path, comparison: Comparison, model: Model) -> dict[st
         "frames": clip.num_frames,
         "scope": SCOPE,
         "scene": scene.about,
-        "weights": _about(model),
+        "weights": about_weights(model),
         "seconds": dict(comparison.seconds),
         "centre_errors": comparison.centre_errors(),
     }

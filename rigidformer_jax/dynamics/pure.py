@@ -11,6 +11,7 @@ from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.dynamics.unroll import scan
 from rigidformer_jax.errors import InputError
+from rigidformer_jax.geometry.arrays import Data
 from rigidformer_jax.geometry.pose import Pose, rotation_from_vector, times
 from rigidformer_jax.model.folding import fold
 from rigidformer_jax.model.precision import resolve
@@ -22,8 +23,8 @@ from rigidformer_jax.scene.scene import Scene
 
 class _Geometry(NamedTuple):
     packed: PackedFrames
-    slot: Int[Array, " bodies"]
-    origin: Float[Array, "3"]
+    slot: Int[Data, " bodies"]
+    origin: Float[Data, "3"]
     pose: Pose  # of each body in the last frame, from `origin`
 
 

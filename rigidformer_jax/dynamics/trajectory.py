@@ -56,7 +56,7 @@ class Trajectory(Mapping[str, np.ndarray]):
 
     @functools.cached_property
     def valid_obj_mask(self) -> np.ndarray:
-        return self.batch.point_mask.any(axis=-1)
+        return np.asarray(self.batch.point_mask.any(axis=-1))
 
     @functools.cached_property
     def valid_vtx_mask(self) -> np.ndarray:
@@ -92,7 +92,7 @@ class Trajectory(Mapping[str, np.ndarray]):
         scene, (path, slots) = self.batch.scenes[index], self._paths[index]
         rotations = path.pose.rotation[:, slots].astype(np.float64)
         anchors = [body.rigid_points[self.warmup_frames - 1, body.order[:ANCHORS]] for body in scene.bodies]
-        centres = np.mean(anchors, axis=1, dtype=np.float64)
+        centres = np.array(anchors, np.float64).mean(axis=1)
         return rotations, path.pose.translation[:, slots] + origin_of(scene) - _turn(rotations, centres)
 
     def _positions(self, index: int) -> Float[np.ndarray, "frames bodies 3"]:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from rigidformer_jax.dynamics.step import step
+from rigidformer_jax.geometry.arrays import Data
 from rigidformer_jax.geometry.pose import Pose
 from rigidformer_jax.model.mode import Mode
 from rigidformer_jax.model.network import Network
@@ -20,7 +21,7 @@ CHUNK = 16
 
 class Path(NamedTuple):
     pose: Pose  # [steps, O], of `Bodies.template`
-    acceleration: Float[Array, "steps O 4 3"]
+    acceleration: Float[Data, "steps O 4 3"]
 
 
 def scan(

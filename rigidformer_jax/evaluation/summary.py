@@ -26,7 +26,7 @@ def summarise(model: Model | None, dataset: Dataset, results: Sequence[Scores], 
     """Strides and frames are strings, as JSON has them. What was not measured is None."""
     return {
         "format_version": FORMAT_VERSION,
-        "weights": {"source": FREE_FLIGHT, "sha256": None} if model is None else _about(model),
+        "weights": {"source": FREE_FLIGHT, "sha256": None} if model is None else about_weights(model),
         "data": {
             "name": dataset.name,
             "split": dataset.split,
@@ -47,7 +47,7 @@ def summarise(model: Model | None, dataset: Dataset, results: Sequence[Scores], 
     }
 
 
-def _about(model: Model) -> dict[str, Any]:
+def about_weights(model: Model) -> dict[str, Any]:
     # Of the content and not of a file, so that a run folder and its export have the same hash.
     digest = hashlib.sha256(json.dumps(settings_of(model.network), sort_keys=True).encode())
     for name, tensor in sorted(model.network.tensors().items()):

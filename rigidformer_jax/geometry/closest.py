@@ -12,6 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from rigidformer_jax.geometry.extremes import greatest
+from rigidformer_jax.geometry.pose import times
+
 # Lengths in this module are in units of the pair's size.
 _TEMPERATURES = np.concatenate([np.geomspace(0.1, 3e-4, 10), [3e-4] * 2]).astype(np.float32)
 _PATCH_TEMPERATURE = 4e-3
@@ -74,7 +77,7 @@ def _newton_step(sides: Sides, normal: Vector, temperature: Array) -> Vector:
     first, second = _tangents(normal)
     height, u, v = (_along(direction, sides) for direction in (normal, first, second))
     mean, covariance = _moments(height, u, v, temperature)
-    gap = -height.max(axis=1).sum(axis=0)
+    gap = -greatest(height, 1).sum(axis=0)
     step = _solve(covariance.sum(axis=1) / temperature, jnp.maximum(gap, 0) + 0.05, -mean.sum(axis=1))
     length = jnp.sqrt(jnp.sum(step**2, axis=0) + 1e-30)
     step = step * jnp.minimum(1, jnp.minimum(0.7, 40 * temperature) / length)
@@ -102,23 +105,25 @@ def closest_points(first: Float[Array, "pairs corners 3"], second: Float[Array, 
     radii = (
         jnp.sum((x - c[:, None]) ** 2, axis=-1).mean(axis=1) for x, c in zip((first, second), centres, strict=True)
     )
-    size = sum(jnp.sqrt(radius + 1e-12) for radius in radii) / 1.4
+    size = jnp.sqrt(jnp.stack(list(radii)) + 1e-12).sum(axis=0) / 1.4
     sides = jnp.stack([centres[0][:, None] - first, second - centres[0][:, None]]) / size[:, None, None]
     sides = jax.lax.optimization_barrier(sides.transpose(3, 0, 2, 1))
     start = _unit((centres[0] - centres[1]).T + jnp.array([0, 0, 1e-9])[:, None])
-    normal, _ = jax.lax.scan(lambda normal, heat: (_newton_step(sides, normal, heat), None), start, _TEMPERATURES)
+    normal, _ = jax.lax.scan(
+        lambda normal, heat: (_newton_step(sides, normal, heat), None), start, jnp.asarray(_TEMPERATURES)
+    )
 
     tangents = _tangents(normal)
     height, u, v = (_along(direction, sides) for direction in (normal, *tangents))
-    extreme = height.max(axis=1)
+    extreme = greatest(height, 1)
     point, _ = _meeting(_moments(height, u, v, _TEMPERATURES[-1]))
     middle, columns = _meeting(_moments(height, u, v, _PATCH_TEMPERATURE))
 
     def in_world(vector: Float[Array, "2 pairs"]) -> Float[Array, "pairs 3"]:
         return (size * (vector[0] * tangents[0] + vector[1] * tangents[1])).T
 
-    spread = sum(
-        in_world(column)[:, :, None] * (size * t).T[:, None] for column, t in zip(columns, tangents, strict=True)
+    spread = times(
+        jnp.stack([in_world(column) for column in columns], axis=-1), (size * jnp.stack(tangents)).transpose(2, 0, 1)
     )
     on_first = centres[0] + in_world(point) - (size * extreme[0] * normal).T
     return Closest(normal.T, -size * extreme.sum(axis=0), on_first, in_world(middle - point), spread)

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from rigidformer_jax.geometry.arrays import Data
+
 # Bounds the memory of a backend that writes out the distances before it takes their minimum.
 _BLOCK = (4, 8)
 _PAIRS_AT_ONCE = {"gpu": 2**19}
@@ -16,9 +18,9 @@ _PAIRS_AT_ONCE_ELSEWHERE = 2**8
 class TilePairs(NamedTuple):
     """Which tiles each tile searches. Spare entries repeat real ones."""
 
-    query: Int[Array, " pairs"]
-    partner: Int[Array, " pairs"]
-    of_tile: Int[Array, "tiles partners"]
+    query: Int[Data, " pairs"]
+    partner: Int[Data, " pairs"]
+    of_tile: Int[Data, "tiles partners"]
 
 
 def _squared_distance(a: Float[Array, "3 ..."], b: Float[Array, "3 ..."]) -> Int[Array, "..."]:
@@ -44,9 +46,13 @@ def _distance_to_partners(coordinates: Float[Array, "3 tiles places"], pairs: Ti
         return jnp.concatenate(lowest, axis=-1)
 
     at_once = _PAIRS_AT_ONCE.get(jax.default_backend(), _PAIRS_AT_ONCE_ELSEWHERE)
-    if len(pairs.query) <= at_once:
+    count = len(pairs.query)
+    if count <= at_once:
         return search((pairs.query, pairs.partner))
-    return jax.lax.map(search, (pairs.query, pairs.partner), batch_size=at_once)
+    # Equal chunks, with no remainder for the compiler to treat as a program of its own.
+    chunks = -(-count // at_once)
+    query, partner = (jnp.pad(x, (0, -count % chunks)).reshape(chunks, -1) for x in (pairs.query, pairs.partner))
+    return jax.lax.map(search, (query, partner)).reshape(-1, coordinates.shape[-1])[:count]
 
 
 def to_nearest(points: Float[Array, "tiles places 3"], pairs: TilePairs) -> Float[Array, "tiles places 3"]:

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 import rigidformer_jax.compiler_fix  # noqa: F401  Every module that computes imports this one.
+from rigidformer_jax.geometry.arrays import Data
 
 UP = np.array([0.0, 0.0, 1.0], np.float32)
 
@@ -58,8 +59,8 @@ def vector_from_rotation(rotation: Float[Array, "... 3 3"]) -> Float[Array, "...
 class Pose(NamedTuple):
     """The motion `x -> rotation @ x + translation`."""
 
-    rotation: Float[Array, "... 3 3"]
-    translation: Float[Array, "... 3"]
+    rotation: Float[Data, "... 3 3"]
+    translation: Float[Data, "... 3"]
 
     def apply(self, points: Float[Array, "... points 3"]) -> Float[Array, "... points 3"]:
         return times(points, self.rotation.mT) + self.translation[..., None, :]

@@ -13,7 +13,7 @@ from rigidformer_jax.model.layers import Dense, RMSNorm, Rng, Stack
 from rigidformer_jax.model.mode import Mode
 from rigidformer_jax.model.precision import einsum, narrow, widen
 
-# Up to this many keys, products are cheaper elementwise than as a batch of tiny matrices.
+# Up to this many keys, or scores for one head, a GPU is faster elementwise than with a batch of tiny matrices.
 _FEW_KEYS = 4
 _FEW_SCORES = 1024
 # Longer groups attend in blocks of queries, which bounds the memory that their scores take.
@@ -114,15 +114,6 @@ def same_scene(queries: Array, keys: Array) -> Bool[Array, "G q k"]:
     return queries[:, :, None] == keys[:, None, :]
 
 
-def _mix_elementwise(query: Array, key: Array, value: Array, mask: Array | None, mode: Mode) -> Array:
-    query, key, value = (widen(x).swapaxes(-3, -2) for x in (query, key, value))
-    scores = jnp.sum(query[..., :, None, :] * key[..., None, :, :], axis=-1) * query.shape[-1] ** -0.5
-    if mask is not None:
-        scores = jnp.where(mask[:, None], scores, -jnp.inf)
-    weights = mode.dropout(nnx.softmax(scores)).swapaxes(-3, -2)
-    return narrow(jnp.sum(weights[..., None] * value[..., None, :, :, :], axis=-2), mode.precision)
-
-
 def _mix(
     query: Float[Array, "... q H d"],
     key: Float[Array, "... k H d"],
@@ -130,21 +121,30 @@ def _mix(
     mask: Bool[Array, "G q k"] | None,
     mode: Mode,
 ) -> Float[Array, "... q H d"]:
-    scale = query.shape[-1] ** -0.5
-    if mask is None and key.shape[-3] <= _FEW_KEYS:
-        queries, keys, values = (widen(x).reshape(-1, *x.shape[-3:]) for x in (query, key, value))
-        weights = mode.dropout(nnx.softmax(jnp.sum(queries[:, :, None] * keys[:, None], axis=-1) * scale, axis=2))
-        terms = [weights[:, :, k, :, None] * values[:, None, k] for k in range(keys.shape[1])]
-        return narrow(sum(terms[1:], terms[0]), mode.precision).reshape(query.shape)
-    if mask is not None and mask.size <= _FEW_SCORES:
-        return _mix_elementwise(query, key, value, mask, mode)
-    scores = widen(einsum("...qhd,...khd->...hqk", query, key, mode.precision)) * scale
-    if mask is not None:
-        scores = jnp.where(mask[:, None], scores, -jnp.inf)
+    on_gpu = jax.default_backend() == "gpu"
+    if on_gpu and mask is None and key.shape[-3] <= _FEW_KEYS:
+        return _mix_few_keys(query, key, value, mode)
+    elementwise = on_gpu and mask is not None and mask.size <= _FEW_SCORES
+    if elementwise:
+        queries, keys = (widen(x).swapaxes(-3, -2) for x in (query, key))
+        scores = jnp.sum(queries[..., :, None, :] * keys[..., None, :, :], axis=-1)
+    else:
+        scores = widen(einsum("...qhd,...khd->...hqk", query, key, mode.precision))
+    scores = scores * query.shape[-1] ** -0.5
+    weights = mode.dropout(nnx.softmax(scores if mask is None else jnp.where(mask[:, None], scores, -jnp.inf)))
+    if elementwise:
+        terms = weights.swapaxes(-3, -2)[..., None] * widen(value).swapaxes(-3, -2)[..., None, :, :, :]
+        return narrow(terms.sum(axis=-2), mode.precision)
     # In this order the channels stay the last axis, which makes moving the heads back cheap.
-    return einsum(
-        "...hqk,...hkd->...hqd", mode.dropout(nnx.softmax(scores)), value.swapaxes(-3, -2), mode.precision
-    ).swapaxes(-3, -2)
+    return einsum("...hqk,...hkd->...hqd", weights, value.swapaxes(-3, -2), mode.precision).swapaxes(-3, -2)
+
+
+def _mix_few_keys(query: Array, key: Array, value: Array, mode: Mode) -> Array:
+    queries, keys, values = (widen(x).reshape(-1, *x.shape[-3:]) for x in (query, key, value))
+    scores = jnp.sum(queries[:, :, None] * keys[:, None], axis=-1) * query.shape[-1] ** -0.5
+    weights = mode.dropout(nnx.softmax(scores, axis=2))
+    terms = [weights[:, :, k, :, None] * values[:, None, k] for k in range(keys.shape[1])]
+    return narrow(sum(terms[1:], terms[0]), mode.precision).reshape(query.shape)
 
 
 def _mix_in_blocks(query: Array, key: Array, value: Array, mask: Array | None, mode: Mode) -> Array:

@@ -74,7 +74,7 @@ class RMSNorm(nnx.Module):
     """Computes and returns float32."""
 
     def __init__(self, width: int, stack: Stack = (), *, eps: float = 1e-6) -> None:
-        self.gain = nnx.Param(np.ones((*stack, width), np.float32))
+        self.gain: nnx.Param = nnx.Param(np.ones((*stack, width), np.float32))
         self.eps = eps
 
     def factor(self, x: Float[Array, "... width"]) -> Float[Array, "... 1"]:
@@ -88,10 +88,10 @@ class BatchNorm(nnx.Module):
     """Normalises each time step on its own, over the real points of the batch on all devices."""
 
     def __init__(self, width: int) -> None:
-        self.gain = nnx.Param(np.ones(width, np.float32))
-        self.bias = nnx.Param(np.zeros(width, np.float32))
-        self.mean = nnx.BatchStat(np.zeros(width, np.float32))
-        self.variance = nnx.BatchStat(np.ones(width, np.float32))
+        self.gain: nnx.Param = nnx.Param(np.ones(width, np.float32))
+        self.bias: nnx.Param = nnx.Param(np.zeros(width, np.float32))
+        self.mean: nnx.BatchStat = nnx.BatchStat(np.zeros(width, np.float32))
+        self.variance: nnx.BatchStat = nnx.BatchStat(np.ones(width, np.float32))
 
     def __call__(self, x: Float[Array, "T K P C"], real: Bool[Array, "K P"], mode: Mode) -> Float[Array, "T K P C"]:
         x = widen(x)

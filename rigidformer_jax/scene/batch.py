@@ -60,7 +60,7 @@ def _read(batch: Mapping[str, Any]) -> Batch:
         mask = fields["valid_vtx_mask"][:, 0].astype(bool)
         if (fields["valid_vtx_mask"].astype(bool) != mask[:, None]).any():
             raise InputError("valid_vtx_mask changes over time. Every point must be present in every frame.")
-    real = fields["valid_obj_mask"].astype(bool) if "valid_obj_mask" in fields else mask.any(axis=-1)
+    real: Any = fields["valid_obj_mask"].astype(bool) if "valid_obj_mask" in fields else mask.any(axis=-1)
 
     read = []
     for index in range(scenes):

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from rigidformer_jax.geometry.arrays import Data
 from rigidformer_jax.geometry.nearest import TilePairs
 from rigidformer_jax.scene.capacity import TILE
 from rigidformer_jax.scene.checks import ANCHORS
@@ -24,14 +25,14 @@ from rigidformer_jax.scene.checks import ANCHORS
 class Layout(NamedTuple):
     """Index arrays. Spare places repeat a real point of their tile, and spare indices point at real entries."""
 
-    stride: Float[Array, "G S"]
-    scene: Int[Array, "G L"]  # which of its group's scenes a body belongs to; -1 for a spare slot
-    points: Int[Array, " O"]  # how many a body has
-    anchors: Int[Array, "O 4"]  # into the K * P places
-    tiles: Int[Array, "O t"]
-    owner: Int[Array, " K"]
-    rank: Int[Array, "K P"]  # of each place's point; past every count for a spare place
-    alone: Bool[Array, " K"]  # whether the tile's scene has no other body
+    stride: Float[Data, "G S"]
+    scene: Int[Data, "G L"]  # which of its group's scenes a body belongs to; -1 for a spare slot
+    points: Int[Data, " O"]  # how many a body has
+    anchors: Int[Data, "O 4"]  # into the K * P places
+    tiles: Int[Data, "O t"]
+    owner: Int[Data, " K"]
+    rank: Int[Data, "K P"]  # of each place's point; past every count for a spare place
+    alone: Bool[Data, " K"]  # whether the tile's scene has no other body
     pairs: TilePairs
 
     @classmethod

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array, Float
 
+from rigidformer_jax.geometry.arrays import Data
 from rigidformer_jax.scene.capacity import Capacity, Sizes, shared_capacity
 from rigidformer_jax.scene.layout import Layout
 from rigidformer_jax.scene.placement import Placement, place
@@ -40,9 +41,9 @@ class PackedFrames(NamedTuple):
     """Some frames of some scenes."""
 
     layout: Layout
-    properties: Float[Array, "O 3"]
-    reference: Float[Array, "K P 3"]
-    frames: Float[Array, "frames K P 3"]
+    properties: Float[Data, "O 3"]
+    reference: Float[Data, "K P 3"]
+    frames: Float[Data, "frames K P 3"]
     solids: Any = None
 
     def unpack(self) -> tuple[Bodies, Float[Array, "frames K P 3"]]:
@@ -57,8 +58,9 @@ def sizes_of(scenes: Sequence[Scene]) -> Sizes:
 
 def origin_of(scene: Scene) -> Float[np.ndarray, "3"]:
     """A point of the floor near the scene. Only differences matter, and float32 resolves them best from here."""
-    x, y, _ = np.mean([body.reference[body.order[0]] for body in scene.bodies], axis=0, dtype=np.float64)
-    centre = np.array([x, y, 0.0])
+    centre = np.mean([body.reference[body.order[0]] for body in scene.bodies], axis=0, dtype=np.float64) * np.array(
+        [1, 1, 0]
+    )
     # Points that are float32 already are not rounded a second time: near the origin they stay as they are.
     return centre if scene.dtype == np.float64 else np.round(centre / 16) * 16
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float, Int
 
+from rigidformer_jax.geometry.arrays import Data
 from rigidformer_jax.geometry.solid import CORNERS, Solid
 from rigidformer_jax.scene.capacity import round_up
 from rigidformer_jax.scene.checks import ANCHORS
@@ -17,17 +18,17 @@ from rigidformer_jax.scene.scene import Scene
 class Shapes(NamedTuple):
     """Lengths are from the centre of mass, along the principal axes."""
 
-    anchors: Float[Array, "O 4 3"]
-    spread: Float[Array, "O 3"]  # the variance of the volume along each axis
-    volume: Float[Array, " O"]
-    radius: Float[Array, " O"]  # to the farthest corner
+    anchors: Float[Data, "O 4 3"]
+    spread: Float[Data, "O 3"]  # the variance of the volume along each axis
+    volume: Float[Data, " O"]
+    radius: Float[Data, " O"]  # to the farthest corner
 
 
 class Parts(NamedTuple):
-    owner: Int[Array, " N"]
-    first: Int[Array, " O"]  # a body's parts are consecutive
-    count: Int[Array, " O"]
-    numbers: Int[Array, " Q"]  # 0 to Q - 1
+    owner: Int[Data, " N"]
+    first: Int[Data, " O"]  # a body's parts are consecutive
+    counts: Int[Data, " O"]
+    numbers: Int[Data, " Q"]  # 0 to Q - 1
 
     @classmethod
     def of(
@@ -42,7 +43,7 @@ class Parts(NamedTuple):
 class Solids(NamedTuple):
     shapes: Shapes
     parts: Parts
-    corners: Float[Array, "N 64 3"]
+    corners: Float[Data, "N 64 3"]
 
 
 def principal(solid: Solid, anchors: Float[np.ndarray, "4 3"]) -> tuple[Shapes, Float[np.ndarray, "parts 64 3"]]:

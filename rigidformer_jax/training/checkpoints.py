@@ -64,7 +64,7 @@ class Checkpoints:
         except Exception as error:  # Orbax and TensorStore report damage as any of several types.
             cause = str(error).splitlines()[0][:200] if str(error) else type(error).__name__
             raise InputError(f"{path} is damaged ({cause}). Remove its checkpoint to use the one before.") from None
-        return jax.tree.structure(like).unflatten(arrays)
+        return jax.tree.unflatten(jax.tree.structure(like), arrays)
 
     def keep_only(self, updates: list[int]) -> None:
         """Removes all other checkpoints, and what interrupted saves left behind."""

@@ -109,10 +109,14 @@ class OutOfMemory(Exception):
     """An update needs more memory than a device has."""
 
 
+def _memory_limit() -> int:
+    statistics = jax.local_devices()[0].memory_stats()
+    return statistics["bytes_limit"] if statistics else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def _checked(program: jax.stages.Compiled) -> jax.stages.Compiled:
     # On a CPU the system would kill the run without a word, so the need is checked beforehand.
-    memory, limits = program.memory_analysis(), jax.local_devices()[0].memory_stats()
-    available = limits["bytes_limit"] if limits else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory, available = program.memory_analysis(), _memory_limit()
     if memory is not None and (need := memory.argument_size_in_bytes + memory.temp_size_in_bytes) > available:
         raise OutOfMemory(f"an update needs {need / 2**30:.1f} GiB, but a device has {available / 2**30:.1f} GiB")
     return program

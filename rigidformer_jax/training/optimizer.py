@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Float
 
@@ -38,6 +39,8 @@ class AdamWRecipe:
         def adamw(multiplier: float) -> optax.GradientTransformation:
             return optax.adamw(
                 lambda count: self.rate(count, multiplier),
+                # Rounded, so that optax's float32 bias correction undoes exactly the decay that it applies.
+                b2=float(np.float32(0.999)),
                 weight_decay=self.weight_decay,
                 mask=lambda parameters: {name: name.endswith(".kernel") for name in parameters},
             )

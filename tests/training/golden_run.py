@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
+import optax
 
 from porting.keys import to_ours, to_theirs
 from rigidformer_jax import presets
@@ -20,10 +21,10 @@ GOLDEN = golden.arrays("train_small")
 TERMS = ("position_free", "position_rigid", "acceleration_free", "acceleration_rigid", "loss")
 
 
-def trainer(weight_decay=0.01):
+def trainer():
     config = presets.movi_a()
     config.training.update(precision="highest", dropout=0.0)
-    config.optimizer.update(clip_norm=float(GOLDEN["clip"]), weight_decay=weight_decay)
+    config.optimizer.update(clip_norm=float(GOLDEN["clip"]))
     model = {"kind": "released", **dataclasses.asdict(golden.CONFIGS["small"])}
     return make_trainer(config, model, updates_per_epoch=1)
 
@@ -40,7 +41,7 @@ def shares(count):
 
 
 def run(trainer):
-    """The losses and norms of three updates, and the state after them."""
+    """The losses and norms of three updates, the first gradient, and the state after them."""
     devices = Devices(trainer)
     state, batch = devices.replicate(start(trainer)), shares(devices.count)
     with ThreadPoolExecutor(1) as compiler:
@@ -50,7 +51,16 @@ def run(trainer):
     for _ in range(3):
         state, report = update(state, windows, devices.share_out([np.int32(0)] * len(devices.local)))
         metrics.append(devices.read(report).metrics)
-    return metrics, jax.device_get(devices.local_copy(state))
+        if len(metrics) == 1:
+            first_gradient = _gradient_in(jax.device_get(devices.local_copy(state.optimizer)), metrics[0])
+    return metrics, first_gradient, jax.device_get(devices.local_copy(state))
+
+
+def _gradient_in(optimizer, metrics):
+    """After one update, Adam's first moment is a tenth of the clipped gradient."""
+    scale = 10 * max(1, metrics["gradient_norm"] / GOLDEN["clip"])
+    moments = [group for _, group in optax.tree.get_all_with_path(optimizer, "mu")]
+    return {name: scale * x for group in moments for name, x in group.items() if isinstance(x, np.ndarray)}
 
 
 def samples(tensors):
@@ -62,21 +72,27 @@ def samples(tensors):
             yield number, theirs[name], columns, theirs[name].reshape(-1)[GOLDEN["index"][columns]]
 
 
-def check(metrics, state, prefix=""):
-    np.testing.assert_allclose([[row[term] for term in TERMS] for row in metrics], GOLDEN[f"{prefix}loss"], rtol=2e-5)
-    np.testing.assert_allclose([row["gradient_norm"] for row in metrics], GOLDEN[f"{prefix}grad_norm"], rtol=2e-5)
+def check(metrics, first_gradient, state):
+    compared = [entry for entry in samples(first_gradient) if not GOLDEN["exempt"][entry[0]]]
+    assert len(compared) == 305
+    for number, whole, columns, sampled in compared:
+        expected, name = GOLDEN["grad"][0, columns], GOLDEN["names"][number]
+        assert np.linalg.norm(sampled - expected) <= 2e-4 * np.linalg.norm(expected), name
+        np.testing.assert_allclose(np.linalg.norm(whole), GOLDEN["grad_l2"][0, number], rtol=2e-4, err_msg=name)
+    np.testing.assert_allclose([[row[term] for term in TERMS] for row in metrics], GOLDEN["loss"], rtol=2e-5)
+    np.testing.assert_allclose([row["gradient_norm"] for row in metrics], GOLDEN["grad_norm"], rtol=2e-5)
     np.testing.assert_allclose([row["learning_rate"] for row in metrics], GOLDEN["lr"][:, 0], rtol=1e-6)
     initial, checked = golden.recipe_state("small"), 0
     for kind, tensors in (("state", state.weights), ("ema", state.ema)):
         for number, whole, columns, sampled in samples(tensors):
-            name, expected = GOLDEN["names"][number], GOLDEN[prefix + kind][columns]
+            name, expected = GOLDEN["names"][number], GOLDEN[kind][columns]
             if GOLDEN["kind"][number] == 2:
                 assert np.linalg.norm(sampled - expected) <= 1e-5 * np.linalg.norm(expected), (kind, name)
             else:
                 np.testing.assert_allclose(sampled, expected, rtol=0, atol=1e-6, err_msg=f"{kind} {name}")
             if GOLDEN["kind"][number] in (0, 2) and not GOLDEN["exempt"][number]:
                 change = np.linalg.norm(whole.astype(float) - initial[name])
-                np.testing.assert_allclose(change, GOLDEN[f"{prefix}{kind}_change_l2"][number], rtol=0.02, err_msg=name)
+                np.testing.assert_allclose(change, GOLDEN[f"{kind}_change_l2"][number], rtol=0.02, err_msg=name)
             checked += 1
     assert checked == 2 * 340
 
@@ -84,5 +100,7 @@ def check(metrics, state, prefix=""):
 if __name__ == "__main__":
     if sys.argv[1:]:
         join_hosts(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
-    check(*run(trainer()))
+    metrics, gradient, state = run(trainer())
+    check(metrics, gradient, state)
+    np.savez("gradient.npz", **gradient)
     print(f"matched on {jax.device_count()} devices in {jax.process_count()} processes")

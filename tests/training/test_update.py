@@ -1,32 +1,58 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 from porting.stages import padded_bodies
 from rigidformer_jax.model.mode import Mode
 from rigidformer_jax.scene.batch import as_batch
 from rigidformer_jax.scene.packed import pack
 from rigidformer_jax.training.loss import anchor_losses
+from tests import programs
 from tests.training import golden_run
 from tests.training.golden_run import GOLDEN, TERMS
 
-
-@pytest.mark.parametrize(("prefix", "weight_decay"), [("", 0.01), ("wd_", float(GOLDEN["wd_weight_decay"]))])
-def test_three_updates_match_the_authors(prefix, weight_decay):
-    golden_run.check(*golden_run.run(golden_run.trainer(weight_decay)), prefix)
+_GOLDEN_RUN = ["-m", "tests.training.golden_run"]
 
 
-def test_first_gradient_matches_the_authors():
+@pytest.fixture(scope="module")
+def on_one_device():
+    return golden_run.run(golden_run.trainer())
+
+
+def test_three_updates_match_the_authors(on_one_device):
+    golden_run.check(*on_one_device)
+
+
+def test_the_same_tensors_decay_as_the_authors_and_at_the_same_rates():
+    # At the released 0.01, decay moves nothing past the tolerance above. So here it acts alone.
     trainer = golden_run.trainer()
-    gradients, _, _ = jax.jit(trainer.gradients)(golden_run.start(trainer), golden_run.shares(1)[0])
-    checked = 0
-    for number, whole, columns, sampled in golden_run.samples(gradients):
-        if not GOLDEN["exempt"][number]:
-            expected, name = GOLDEN["grad"][0, columns], GOLDEN["names"][number]
-            assert np.linalg.norm(sampled - expected) <= 2e-4 * np.linalg.norm(expected), name
-            assert np.linalg.norm(whole) == pytest.approx(GOLDEN["grad_l2"][0, number], rel=2e-4), name
-            checked += 1
-    assert checked == 305
+    ones = jax.tree.map(np.ones_like, trainer.kind(trainer.network_config).tensors(nnx.Param))
+    optimizer = trainer.optimizer.transformation()
+    changes = jax.jit(lambda x: optimizer.update(jax.tree.map(jnp.zeros_like, x), optimizer.init(x), x)[0])(ones)
+    samples = list(golden_run.samples(changes))
+    assert len(samples) == 308
+    for number, whole, _, _ in samples:
+        expected = -0.01 * GOLDEN["lr"][0, 0] * GOLDEN["lr_mult"][number] * GOLDEN["decayed"][number]
+        np.testing.assert_allclose(whole, expected, rtol=1e-5, err_msg=GOLDEN["names"][number])
+
+
+def test_two_devices_match_the_author(tmp_path):
+    assert "2 devices in 1 processes" in programs.finish(programs.start(_GOLDEN_RUN, cwd=tmp_path, devices=2))
+
+
+def test_two_processes_match_the_author(tmp_path):
+    address = programs.free_address()
+    both = [programs.start([*_GOLDEN_RUN, address, 2, index], cwd=tmp_path) for index in range(2)]
+    assert all("2 devices in 2 processes" in output for output in programs.finish_all(both))
+
+
+def test_four_devices_give_the_gradient_of_one(on_one_device, tmp_path):
+    assert "4 devices" in programs.finish(programs.start(_GOLDEN_RUN, cwd=tmp_path, devices=4))
+    four, one = np.load(tmp_path / "gradient.npz"), on_one_device[1]
+    difference = np.sqrt(sum(np.sum((four[name] - one[name]) ** 2) for name in one))
+    assert difference <= 2e-5 * GOLDEN["grad_norm"][0]
 
 
 def test_rates_of_every_epoch_match_the_authors():

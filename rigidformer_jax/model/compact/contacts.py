@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from rigidformer_jax.geometry.closest import closest_points
+from rigidformer_jax.geometry.extremes import greatest, least
 from rigidformer_jax.geometry.pose import UP, rotation_from_vector, times
 from rigidformer_jax.model.compact.flight import State
 from rigidformer_jax.model.compact.neighbours import near_parts, parts_of
@@ -77,8 +78,8 @@ def _with_bodies(
 
     def gap_after(sign: int, velocity: Float[Array, "O 3"]) -> Float[Array, "O pairs"]:
         # Turning the normal backwards measures the turned corners without moving them.
-        lowest = jnp.sum(own * _turned(normal, -sign * state.spin[:, None])[:, :, None], axis=-1).min(axis=-1)
-        highest = jnp.sum(other * _turned(normal, -sign * state.spin[partner])[:, :, None], axis=-1).max(axis=-1)
+        lowest = least(jnp.sum(own * _turned(normal, -sign * state.spin[:, None])[:, :, None], axis=-1), -1)
+        highest = greatest(jnp.sum(other * _turned(normal, -sign * state.spin[partner])[:, :, None], axis=-1), -1)
         return lowest - highest + jnp.sum(normal * (sign * (velocity[:, None] - velocity[partner]) - between), axis=-1)
 
     gaps = jnp.stack([gap_after(-1, state.velocity), gap, gap_after(1, state.next_velocity)], axis=-1)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from rigidformer_jax.geometry.extremes import least
 from rigidformer_jax.geometry.pose import UP, times
 from rigidformer_jax.model.compact.contacts import FLOOR_CONTACTS, Contacts
 from rigidformer_jax.model.compact.flight import State, uniform_inertia
@@ -63,7 +64,7 @@ def assess(
     frame = jnp.stack([normal, jnp.cross(aside, normal), aside], axis=-1)
     slip = times(slip[..., None, :], frame)[..., 0, :]
     lightness = 1 / jnp.where(mass > 0, mass, 1)[:, None]
-    gate = jnp.clip(2 - 2 * contacts.gaps[..., 1:].min(axis=-1, keepdims=True) / _reach(stride), 0, 1)
+    gate = jnp.clip(2 - 2 * least(contacts.gaps[..., 1:], -1)[..., None] / _reach(stride), 0, 1)
     return Situation(
         frame=frame,
         slip=slip,

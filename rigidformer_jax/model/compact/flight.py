@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from rigidformer_jax.geometry.extremes import greatest
 from rigidformer_jax.geometry.kabsch import kabsch
 from rigidformer_jax.geometry.pose import UP, Pose, rotation_from_vector, times, vector_from_rotation
 from rigidformer_jax.scene.scene import FRAME_RATE, GRAVITY
@@ -51,7 +52,7 @@ def tumble(spin: Float[Array, "O 3"], inertia: Float[Array, "O 3"]) -> Float[Arr
         middle = (spin + later) / 2
         later = spin + jnp.cross(inertia * middle, middle) / inertia
     # Keeping the angular momentum's length stops a fast spin from growing.
-    weights = inertia / inertia.max(axis=-1, keepdims=True)
+    weights = inertia / greatest(inertia, -1)[:, None]
     before, after = (jnp.sum((weights * x) ** 2, axis=-1, keepdims=True) + 1e-12 for x in (spin, later))
     return later * jnp.sqrt(before / after)
 

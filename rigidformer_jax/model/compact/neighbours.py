@@ -23,7 +23,7 @@ _AXES = _hemisphere(32)
 
 def parts_of(parts: Parts) -> Int[Array, "O Q"]:
     """Each body's parts. Spare entries repeat the last."""
-    return parts.first[:, None] + jnp.minimum(parts.numbers, jnp.maximum(parts.count - 1, 0)[:, None])
+    return parts.first[:, None] + jnp.minimum(parts.numbers, jnp.maximum(parts.counts - 1, 0)[:, None])
 
 
 def _smallest(values: Float[Array, "... n"], count: int) -> tuple[Float[Array, "... count"], Int[Array, "... count"]]:
@@ -60,7 +60,7 @@ def near_parts(
     # The widest gap between two parts along some fixed axes is a lower bound on their distance.
     along = times(arms + centre[parts.owner, None], jnp.asarray(_AXES))
     low, high = along.min(axis=1), along.max(axis=1)
-    own, is_part = parts_of(parts), parts.numbers < parts.count[:, None]
+    own, is_part = parts_of(parts), parts.numbers < parts.counts[:, None]
     others = own[neighbour][parts.owner]
     bound = jnp.maximum(low[:, None, None] - high[others], low[others] - high[:, None, None]).max(axis=-1)
     allowed = (is_part[neighbour] & exists[..., None])[parts.owner]

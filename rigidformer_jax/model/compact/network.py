@@ -14,6 +14,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from rigidformer_jax.errors import InputError
+from rigidformer_jax.geometry.extremes import greatest
 from rigidformer_jax.model.compact.contacts import Contacts, find_contacts
 from rigidformer_jax.model.compact.features import (
     FEATURES,
@@ -154,7 +155,7 @@ class Compact(Network):
     def _from_bodies(self, x: Float[Array, "O C W"], gate: Array, partners: Partners, number: int, mode: Mode) -> Array:
         """Pools each body's contacts into a token, and gives each contact those of its two bodies."""
         gated = _normalised(x) * gate
-        pooled = jnp.concatenate([nnx.relu(gated.max(axis=1)), gated.sum(axis=1) / 4], axis=-1)
+        pooled = jnp.concatenate([nnx.relu(greatest(gated, 1)), gated.sum(axis=1) / 4], axis=-1)
         token = self.body_blocks(widen(self.pool[number](pooled, mode)), number, mode)
         own, other = jnp.split(self.tell[number](_normalised(token), mode), 2, axis=-1)
         return own[:, None] + partners.of(other)

@@ -1,0 +1,31 @@
+# PyBullet has a wheel only for Python 3.11, so that version is preferred.
+PYTHON ?= $(shell python3.11 --version >/dev/null 2>&1 && echo python3.11 || echo python3)
+BIN := .venv/bin
+RUN := runs/quickstart
+
+.PHONY: quickstart test lint
+
+quickstart: .venv/installed
+	$(BIN)/rigidformer-jax prepare --dataset movi_a --source procedural --limit-per-split 24 --out $(RUN)-data
+	$(BIN)/rigidformer-jax train --config configs/quickstart.py --config.data.dir=$(RUN)-data --workdir $(RUN)
+	$(BIN)/rigidformer-jax evaluate --weights $(RUN) --data $(RUN)-data --split validation --viewer \
+		--out $(RUN)/report-$$(date +%Y%m%d-%H%M%S)
+
+test: .venv/installed-dev
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@$(BIN)/python -c "import platform, sys; sys.exit((sys.version_info[1], sys.platform, platform.machine()) != (11, 'linux', 'x86_64'))" \
+		|| echo "PyBullet has no wheel for this Python, so pip is building it. That takes about ten minutes, once."
+	$(BIN)/pip install --quiet --editable ".[pybullet]"
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@

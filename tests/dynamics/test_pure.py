@@ -1,0 +1,74 @@
+import functools
+
+import jax
+import jax.flatten_util
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import rigidformer_jax as rf
+from rigidformer_jax.engines.primitives import cube, sphere
+from tests.models import converted
+from tests.scenes import MATERIAL
+
+VARIED = ("velocities", "angular_velocities", "mass", "friction", "restitution")
+STEPS = 6
+# A spinning ball that hits a cube, while the cube's corner hits the floor.
+SCENE = rf.Scene.from_meshes(
+    [cube(), sphere()],
+    positions=[[0, 0, 0.75], [1.2, 0.1, 0.9]],
+    quaternions=[np.array([0.9, 0.3, 0.2, 0.1]) / np.sqrt(0.95), [1, 0, 0, 0]],
+    velocities=[[0.5, 0, -2], [-2, 0.2, 0]],
+    angular_velocities=[[0, 0.5, 0], [1, 0, 2]],
+    stride=5,
+    **MATERIAL,
+)
+
+
+@pytest.fixture(scope="module", params=["released", "compact"])
+def model(request):
+    return converted() if request.param == "released" else rf.load("compact")
+
+
+def outcome(values, model, start, steps=STEPS):
+    poses = rf.pure_rollout(model, start.replace(**values), steps)
+    return jnp.sum(poses.positions[-1] * jnp.array([[1, 2, 3], [-2, 1, 1]])) + jnp.sum(poses.rotations[-1, :, 0])
+
+
+def test_it_gives_the_poses_of_rollout(model):
+    poses = jax.jit(rf.pure_rollout, static_argnums=2)(model, rf.Start.of(model, SCENE), STEPS)
+    np.testing.assert_allclose(poses.positions, rf.rollout(model, SCENE, 2 + STEPS)["positions"][0, 2:], atol=1e-4)
+
+
+def test_gradients_are_those_of_finite_differences_taken_with_vmap(model):
+    # In float64, a step can be small enough not to cross a change of nearest point or of contact.
+    with jax.enable_x64():
+        model, start = jax.tree.map(
+            lambda x: jnp.asarray(x, float) if jnp.issubdtype(x.dtype, jnp.floating) else x,
+            (model, rf.Start.of(model, SCENE)),
+        )
+        values = {name: getattr(start, name) for name in VARIED}
+        flat, unflatten = jax.flatten_util.ravel_pytree(values)
+        gradient = jax.jit(jax.grad(outcome))(values, model, start)
+        trials = jax.vmap(unflatten)(flat + 1e-6 * jnp.concatenate([jnp.eye(len(flat)), -jnp.eye(len(flat))]))
+        up, down = jax.jit(jax.vmap(outcome, (0, None, None)))(trials, model, start).reshape(2, -1)
+        for name, expected in unflatten((up - down) / 2e-6).items():
+            assert np.abs(expected).max() > 1e-4, name
+            np.testing.assert_allclose(gradient[name], expected, atol=1e-3 * np.abs(expected).max(), err_msg=name)
+
+
+def test_a_gradient_over_480_steps_keeps_only_the_points_of_each():
+    model = converted()
+    start = rf.Start.of(model, SCENE)
+
+    def kept_bytes(steps):
+        backward = functools.partial(jax.vjp, functools.partial(outcome, model=model, start=start, steps=steps))
+        kept = jax.eval_shape(lambda values: backward(values)[1], {"velocities": start.velocities})
+        return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(kept))
+
+    assert 0 < kept_bytes(480) - kept_bytes(10) <= 470 * 1.1 * start.geometry.packed.frames.nbytes
+
+
+def test_a_misshapen_velocity_is_named():
+    with pytest.raises(rf.InputError, match=r"velocities has shape \[3\], but \[2, 3\]"):
+        rf.pure_rollout(converted(), rf.Start.of(converted(), SCENE).replace(velocities=jnp.zeros(3)), 2)

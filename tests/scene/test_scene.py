@@ -1,0 +1,122 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import trimesh
+from scipy.spatial.transform import Rotation
+
+import rigidformer_jax as rf
+from rigidformer_jax.engines.primitives import cube
+from rigidformer_jax.scene.checks import is_collinear
+from tests.scenes import MATERIAL, tumbling
+
+
+@pytest.mark.parametrize("as_kind", [np.float32, np.float64, jnp.asarray, np.ndarray.tolist, torch.tensor])
+def test_points_of_any_array_kind_and_count_give_the_same_scene(as_kind):
+    paths = tumbling(0, (4, 37, 200))
+    scene, expected = (rf.Scene.from_points([kind(path) for path in paths], **MATERIAL) for kind in (as_kind, np.array))
+    for body, other in zip(scene.bodies, expected.bodies, strict=True):
+        np.testing.assert_allclose(body.rigid_points, other.points, atol=1e-6)
+        np.testing.assert_array_equal(body.order[:4], other.order[:4])
+
+
+@pytest.mark.parametrize("suffix", ["obj", "stl", "ply", "glb"])
+def test_a_mesh_file_with_a_start_and_velocities(suffix, tmp_path):
+    trimesh.creation.box((1, 2, 3)).export(tmp_path / f"box.{suffix}")
+    start = {"positions": [[0, 0, 5]], "velocities": [[2.4, 0, 0]], "angular_velocities": [[0, 0, 4.8]]}
+    (body,) = rf.Scene.from_meshes([tmp_path / f"box.{suffix}"], size=0.5, stride=5, **start, **MATERIAL).bodies
+    assert body.points.shape == (2, 8, 3)
+    assert body.solid.volume == pytest.approx(0.75)
+    np.testing.assert_allclose(body.positions, [[0, 0, 5], [0.05, 0, 5 - 5 / 48**2]])
+    np.testing.assert_allclose(Rotation.from_matrix(body.rotations[1]).as_rotvec(), [0, 0, 0.1])
+
+
+def test_poses_over_time_place_the_mesh():
+    quarter = [np.sqrt(0.5), 0, 0, np.sqrt(0.5)]
+    poses = {"positions": [[[0, 0, 1]], [[1, 0, 1]]], "quaternions": [[[1, 0, 0, 0]], [quarter]]}
+    (body,) = rf.Scene.from_meshes([cube()], **poses, **MATERIAL).bodies
+    np.testing.assert_allclose(body.points[1], cube().vertices[:, [1, 0, 2]] * [-1, 1, 1] + [1, 0, 1], atol=1e-12)
+
+
+def test_a_body_on_the_floor_does_not_start_by_sinking():
+    (body,) = rf.Scene.from_meshes([cube()], positions=[[0, 0, 0.5]], stride=10, **MATERIAL).bodies
+    np.testing.assert_array_equal(body.points[0], body.points[1])
+
+
+def test_a_dense_mesh_is_refused_unless_it_is_thinned():
+    dense = trimesh.creation.icosphere(6).vertices
+    with pytest.raises(rf.InputError, match="body 0: 40,962 points .* Set max_points"):
+        rf.Scene.from_meshes([dense], positions=[[0, 0, 2]], **MATERIAL)
+    (body,) = rf.Scene.from_meshes([dense], positions=[[0, 0, 2]], max_points=100, **MATERIAL).bodies
+    assert len(body.order) == 100
+    assert np.ptp(body.points[0], axis=0).min() > 1.9
+
+
+def test_millimetre_noise_is_accepted_and_taken_out():
+    (clean,) = tumbling(0, (400,))
+    noisy = clean + 1e-3 * np.random.default_rng(0).normal(size=clean.shape)
+    (body,) = rf.Scene.from_points([noisy], **MATERIAL).bodies
+    assert np.abs(np.diff(body.rigid_points - clean, axis=0)).max() < 0.2 * np.abs(np.diff(noisy - clean, axis=0)).max()
+    np.testing.assert_array_equal(body.points, noisy)
+
+
+def test_anchors_span_a_plane_even_where_the_farthest_points_do_not():
+    needle = np.array([*([x, 0, 1] for x in np.linspace(-1, 1, 9)), [0.1, 0.02, 1]])
+    (body,) = rf.Scene.from_points([[needle, needle]], **MATERIAL).bodies
+    assert not is_collinear(needle[body.order[:4]])
+
+
+def with_nan(path):
+    path[2, 5, 1] = np.nan
+    return path
+
+
+def shuffled(path):
+    path[3] = path[3, ::-1]
+    return path
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        (with_nan, {}, "body 1: its path holds nan at frame 2, point 5"),
+        (shuffled, {}, "body 1: it is not rigid between frames 0 and 3"),
+        (lambda path: path * np.array([1, 1, 1, -1])[:, None, None], {}, "body 1: it is not rigid"),
+        (lambda path: path[:, :3], {}, "body 1: it has 3 points"),
+        (lambda path: path[:, :1] + np.arange(9)[:, None] * [0.1, 0.2, 0], {}, "body 1: its points are collinear"),
+        (lambda path: path[:3], {}, "body 1: it has 3 frames, but body 0 has 4"),
+        (lambda path: path[0], {}, r"body 1's array has shape \[20, 3\]"),
+        (lambda path: np.broadcast_to(0.0, (4, 10**9, 3)), {}, "points in body 1 are past the limit of 32,768"),
+        (np.array, {"mass": [1, 0]}, "body 1: its mass is 0"),
+        (np.array, {"friction": [0.5, -1]}, "body 1: its friction is -1"),
+        (np.array, {"mass": [1, 2, 3]}, r"mass has shape \[3\]"),
+        (np.array, {"stride": 2.5}, "stride is 2.5"),
+        (np.array, {"frame_rate": 0}, "frame rate is 0"),
+    ],
+)
+def test_bad_points_are_named(change, options, message):
+    first, second = tumbling(0, (10, 20))
+    with pytest.raises(rf.InputError, match=message):
+        rf.Scene.from_points([first, change(second)], **MATERIAL | options)
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ((2, 1, 8, 3), "at least 2 frames"),
+        ((0, 2, 8, 3), "no bodies"),
+        ((5000, 2, 8, 3), "5,000 bodies are past"),
+        ((100, 2, 30000, 3), "points in one scene are past"),
+        ((1, 10**6, 8, 3), "1,000,000 frames are past"),
+    ],
+)
+def test_sizes_out_of_range_are_refused_before_anything_is_read(shape, message):
+    with pytest.raises(rf.InputError, match=message):
+        rf.Scene.from_points(np.broadcast_to(np.nan, shape), **MATERIAL)
+
+
+def test_bad_meshes_and_poses_are_named(tmp_path):
+    with pytest.raises(rf.InputError, match=r"body 1 .*absent.obj.*no such file"):
+        rf.Scene.from_meshes([cube(), tmp_path / "absent.obj"], positions=np.ones((2, 3)), **MATERIAL)
+    with pytest.raises(rf.InputError, match="body 0: its quaternion .* unit length"):
+        rf.Scene.from_meshes([cube()], positions=[[0, 0, 1]], quaternions=[[0, 0, 0, 0]], **MATERIAL)

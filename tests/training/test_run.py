@@ -1,0 +1,236 @@
+"""Whole runs, through the command."""
+
+import json
+import shutil
+import signal
+import time
+
+import filelock
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+import rigidformer_jax as rf
+from rigidformer_jax.cli.main import main
+from rigidformer_jax.data.simulation import simulate_dataset
+from rigidformer_jax.data.steps import StepSampler
+from rigidformer_jax.training import devices
+from rigidformer_jax.training.checkpoints import Checkpoints
+from tests import hub_server, programs, recordings
+from tests.models import tensors_of
+
+TRAIN = ["-m", "rigidformer_jax.train"]
+# Dies with one part of the checkpoint for update 20 written and the others not.
+KILLED_WHILE_SAVING = """
+import os, sys, orbax.checkpoint as ocp
+from rigidformer_jax.cli.main import main
+save = ocp.Checkpointer.save
+def dying(self, path, *arguments):
+    save(self, path, *arguments)
+    if path.parent.name == "00000020":
+        os.kill(os.getpid(), 9)
+ocp.Checkpointer.save = dying
+main(["train", *sys.argv[1:]])
+"""
+
+
+def flags(settings):
+    return [f"--config.{key}={value}" for key, value in settings.items()]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return simulate_dataset("movi_a", tmp_path_factory.mktemp("data"), meshes=None, limit_per_split=2, workers=1)
+
+
+@pytest.fixture(scope="module")
+def quick(data):
+    """Flags for a very small compact network, whose update compiles soonest."""
+    settings = {"data.dir": data, "model.width": 8, "training.batch_size": 4, "training.updates_per_epoch": 3}
+    return ["--config", "quickstart", *flags(settings | {"training.epochs": 4, "run.log_every": 1})]
+
+
+@pytest.fixture(scope="module")
+def halfway(quick, tmp_path_factory):
+    """A run that stopped after 6 of its 12 updates, and was validated twice."""
+    folder = tmp_path_factory.mktemp("halfway") / "run"
+    extra = flags({"run.validate_every_epochs": 1, "run.checkpoint_every": 1, "run.keep_checkpoints": 2})
+    assert main(["train", *quick, *extra, "--workdir", str(folder), "--stop-after", "6"]) == 0
+    return folder
+
+
+@pytest.fixture
+def run(halfway, tmp_path):
+    return shutil.copytree(halfway, tmp_path / "run")
+
+
+def saved(folder):
+    return Checkpoints(folder / "checkpoints").updates()
+
+
+def logged(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def failure(arguments, capsys):
+    assert main([str(argument) for argument in arguments]) == 1
+    return capsys.readouterr().err
+
+
+def test_a_run_that_is_stopped_signalled_and_killed_equals_an_unbroken_one(data, tmp_path):
+    settings = {"data.dir": data, "training.updates_per_epoch": 4, "run.log_every": 1, "run.checkpoint_every": 5}
+    tiny = ["--config", programs.ROOT / "configs/tiny.py", *flags(settings | {"run.validate_every_epochs": 0})]
+    programs.finish(programs.start([*TRAIN, *tiny, "--workdir", "unbroken", "--stop-after", 24], cwd=tmp_path))
+    broken, folder = [*tiny, "--workdir", "broken", "--stop-after", 24], tmp_path / "broken"
+
+    programs.finish(programs.start([*TRAIN, *broken[:-1], 3], cwd=tmp_path))
+    assert saved(folder) == [3]
+
+    process = programs.start([*TRAIN, *broken], cwd=tmp_path)
+    while process.poll() is None and (folder / "metrics.jsonl").read_text().count("\n") < 4:
+        time.sleep(0.01)
+    process.terminate()
+    assert "stopped and saved" in programs.finish(process, 128 + signal.SIGTERM)
+    assert 4 <= saved(folder)[-1] == logged(folder)[-1]["update"] < 20
+
+    programs.finish(programs.start(["-c", KILLED_WHILE_SAVING, *broken], cwd=tmp_path), -signal.SIGKILL)
+    assert saved(folder)[-1] < 20
+    assert list(folder.glob("checkpoints/.00000020.partial-*"))
+
+    programs.finish(programs.start([*TRAIN, *broken], cwd=tmp_path))
+    assert not list(folder.glob("checkpoints/.*"))
+    assert [row["loss"] for row in logged(folder)] == [row["loss"] for row in logged(tmp_path / "unbroken")]
+    assert len({row["learning_rate"] for row in logged(folder)}) == 24 // 4
+    for part in ("raw", "ema", "optimizer"):
+        one, other = (
+            ocp.PyTreeCheckpointer().restore(tmp_path / name / "checkpoints/00000024" / part)
+            for name in ("unbroken", "broken")
+        )
+        np.testing.assert_equal(one, other)
+
+
+def test_old_checkpoints_are_pruned_and_the_best_is_the_best_validated(halfway):
+    assert saved(halfway) == [5, 6]
+    scores = {row["update"]: row["validation_position_rmse"] for row in logged(halfway) if "loss" not in row}
+    assert list(scores) == [3, 6]
+    assert Checkpoints(halfway / "best").updates() == [min(scores, key=scores.get)]
+    assert list(halfway.glob("tensorboard/events*"))
+
+
+def test_export_writes_the_weights_asked_for_and_never_overwrites(run, tmp_path, capsys):
+    tensors = {}
+    for kind in ("raw", "ema"):
+        assert main(["export", str(run), "--weights", kind, "--out", str(tmp_path / f"{kind}.safetensors")]) == 0
+        tensors[kind] = tensors_of(rf.load(tmp_path / f"{kind}.safetensors"))
+    np.testing.assert_equal(tensors_of(rf.load(run)), tensors["ema"])
+    assert not np.array_equal(tensors["raw"]["push.kernel"], tensors["ema"]["push.kernel"])
+    assert "already exists" in failure(
+        ["export", run, "--weights", "raw", "--out", tmp_path / "ema.safetensors"], capsys
+    )
+
+    best = ["export", str(run), "--weights", "ema", "--checkpoint", "best", "--out", str(tmp_path / "best.safetensors")]
+    assert main(best) == 0
+    shutil.rmtree(run / "checkpoints/00000006/ema")
+    assert "has no ema" in failure(["export", run, "--weights", "ema", "--out", tmp_path / "no.safetensors"], capsys)
+    assert not (tmp_path / "no.safetensors").exists()
+
+
+def test_a_stop_that_is_already_reached_changes_nothing(quick, run):
+    before = logged(run)
+    assert main(["train", *quick, "--workdir", str(run), "--stop-after", "4"]) == 0
+    assert (saved(run), logged(run)) == ([5, 6], before)
+
+
+def test_another_recipe_or_other_data_is_refused_by_name(quick, run, tmp_path, capsys):
+    message = failure(["train", *quick, "--workdir", run, "--config.seed=1", "--config.optimizer.clip_norm=2"], capsys)
+    assert "config.seed: 0 -> 1" in message
+    assert "config.optimizer.clip_norm: 1.0 -> 2.0" in message
+    other = simulate_dataset("movi_a", tmp_path / "other", meshes=None, limit_per_split=1, workers=1)
+    message = failure(["train", *quick, "--workdir", run, f"--config.data.dir={other}"], capsys)
+    assert "dataset.movi_a/train" in message
+    assert "dataset.movi_a/validation" in message
+    assert json.loads((run / "config.json").read_text())["config"]["seed"] == 0
+
+
+def test_two_runs_cannot_write_one_folder(quick, run, capsys):
+    with filelock.FileLock(run / ".lock"):
+        assert "another run is writing" in failure(["train", *quick, "--workdir", run], capsys)
+
+
+def test_a_folder_of_other_files_is_left_alone(quick, tmp_path, capsys):
+    (tmp_path / "thesis.tex").write_text("mine")
+    assert "not a run's" in failure(["train", *quick, "--workdir", tmp_path], capsys)
+    assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
+
+
+def test_a_newer_or_damaged_run_is_named(quick, run, capsys):
+    for file in (run / "checkpoints/00000006/raw").rglob("*"):
+        if file.is_file():
+            file.write_bytes(b"")
+    assert "00000006/raw is damaged" in failure(["train", *quick, "--workdir", run], capsys)
+    (run / "config.json").write_text(json.dumps({"format_version": 2}))
+    assert "version 2 is newer" in failure(["train", *quick, "--workdir", run], capsys)
+
+
+def test_a_failed_last_save_is_an_error(quick, run, monkeypatch, capsys):
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(ocp.Checkpointer, "save", full_disk)
+    message = failure(["train", *quick, "--workdir", run], capsys)
+    assert "No space left" in message
+    assert "continues from update 6" in message
+    assert saved(run) == [5, 6]
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_at_the_last_good_state(quick, run, monkeypatch, capsys):
+    draw = StepSampler.draw
+    monkeypatch.setattr(
+        StepSampler,
+        "draw",
+        lambda self, u: draw(self, u)._replace(angle=np.full(4, np.nan)) if u == 8 else draw(self, u),
+    )
+    arguments = ["train", *quick, "--workdir", run, "--config.run.checkpoint_every=1"]
+    assert "update 9 is not finite" in failure(arguments, capsys)
+    assert saved(run)[-1] == logged(run)[-1]["update"] == 8
+    assert all(np.isfinite(x).all() for x in rf.load(run, weights="raw").network.tensors().values())
+
+
+def test_two_hosts_with_unequal_shares_continue_as_one_device_would(quick, run, tmp_path):
+    alone = shutil.copytree(run, tmp_path / "alone")
+    assert main(["train", *quick, "--workdir", str(alone), "--stop-after", "9"]) == 0
+    # Six devices for four samples leave two with none.
+    hosts = ["--coordinator", programs.free_address(), "--num-processes", 2, "--process-id"]
+    arguments = [*TRAIN, *quick, "--workdir", run, "--stop-after", 9, *hosts]
+    programs.finish_all([programs.start([*arguments, index], cwd=tmp_path, devices=3) for index in range(2)])
+    assert saved(run)[-1] == 9
+    for key in ("loss", "gradient_norm"):
+        np.testing.assert_allclose(*([row[key] for row in logged(each)[-3:]] for each in (run, alone)), rtol=1e-3)
+
+
+def test_fine_tuning_starts_from_the_given_weights_and_their_widths(quick, halfway, tmp_path, capsys):
+    tuning = ["train", *quick, f"--config.init_from={halfway}", "--config.model.width=32", "--workdir", str(tmp_path)]
+    assert main([*tuning, "--stop-after", "1"]) == 0
+    start, tuned = (rf.load(folder).network.tensors() for folder in (halfway, tmp_path))
+    # The first update's rate is 1e-4, and a fresh network's read-out would be zero.
+    assert 0 < np.abs(tuned["push.kernel"] - start["push.kernel"]).max() < 0.2 * np.abs(start["push.kernel"]).max()
+    other_kind = ["train", "--config", "tiny", f"--config.init_from={halfway}", "--workdir", tmp_path / "other"]
+    assert "is a compact network" in failure(other_kind, capsys)
+
+
+def test_a_batch_too_large_for_memory_names_the_override(quick, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(devices, "_memory_limit", lambda: 1000)
+    assert "--config.training.batch_size=1" in failure(["train", *quick, "--workdir", tmp_path], capsys)
+
+
+def test_offline_a_released_config_says_how_to_simulate_its_data(tmp_path, monkeypatch, capsys):
+    with hub_server.offline(monkeypatch, tmp_path):
+        message = failure(["train", "--config", "movi_a", "--workdir", tmp_path / "run"], capsys)
+    assert "prepare --dataset movi_a --source procedural" in message
+    assert "--source simulate --meshes" in message
+
+
+def test_scenes_too_short_for_the_strides_are_named(tmp_path, capsys):
+    folder = recordings.write_dataset(tmp_path / "own")
+    arguments = ["train", "--config", "tiny", "--config.data.name=own", f"--config.data.dir={folder}"]
+    assert "movi_1 has 40 frames" in failure([*arguments, "--workdir", tmp_path / "run"], capsys)
