@@ -87,7 +87,7 @@ def compact() -> ConfigDict:
             "disturbed_share": 0.5,
         }
     )
-    config.training.update(batch_size=256, epochs=10, updates_per_epoch=1800, ema_decay=0.998, capacities=2)
+    config.training.update(batch_size=256, epochs=10, updates_per_epoch=1100, ema_decay=0.998, capacities=2)
     config.optimizer = ConfigDict({"learning_rate": 3e-3, "warmup_updates": 300, "weight_decay": 0.1, "clip_norm": 1.0})
     config.run.update(log_every=200, checkpoint_every=10000, validate_every_epochs=0)
     return config

@@ -18,7 +18,7 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RIGIDFORMER_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("huggingface")))
-        # Workers and the programs that tests start share compiled code, for this session alone.
+        # Workers and the programs that tests start share compiled code, for this run alone.
         base = tmp_path_factory.getbasetemp()
         compiled = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled")
         patch.setenv("JAX_COMPILATION_CACHE_DIR", compiled)

@@ -45,7 +45,9 @@ def test_samples_run_and_links_lead_somewhere(page, files, tmp_path, monkeypatch
     text, names = page.read_text(), {}
     for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", text):
         assert (page.parent / target).exists(), target
-    monkeypatch.chdir(shutil.copytree(files, tmp_path / "work"))
+    # The page on data makes its own.
+    ignore = shutil.ignore_patterns("data") if page.name == "data.md" else None
+    monkeypatch.chdir(shutil.copytree(files, tmp_path / "work", ignore=ignore))
     with hub_server.offline(monkeypatch, tmp_path):
         for language, code in re.findall(r"^```(python|bash)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
             if language == "python":

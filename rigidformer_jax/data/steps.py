@@ -117,14 +117,14 @@ class StepSampler:
 
         radii = np.split(library.radius[self._shape] * self._size, starts(self.sizes.bodies)[1:])
         moments = [_moments(index, *pair) for index, pair in enumerate(zip(recordings, radii, strict=True))]
-        self._pools, self._pool_weights = [], []
+        pools, self._pool_weights = [], []
         ends = np.cumsum([len(dataset.recordings) for dataset in datasets])
         for dataset, end, weight in zip(datasets, ends, settings.dataset_weights, strict=True):
             for kind, share in enumerate(_MOMENT_SHARES):
                 pool = np.concatenate([each[kind] for each in moments[end - len(dataset.recordings) : end]])
-                self._pools.append(pool)
+                pools.append(pool)
                 self._pool_weights.append(weight * share * bool(len(pool)))
-        self._moments, self._pool_sizes = np.concatenate(self._pools), np.array([len(pool) for pool in self._pools])
+        self._moments, self._pool_sizes = np.concatenate(pools), np.array([len(pool) for pool in pools])
 
     def draw(self, update: int) -> StepDraw:
         """The global batch of an update, counted from 0."""

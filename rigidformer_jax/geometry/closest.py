@@ -16,9 +16,9 @@ from rigidformer_jax.geometry.extremes import greatest
 from rigidformer_jax.geometry.pose import times
 
 # Lengths in this module are in units of the pair's size.
-_TEMPERATURES = np.concatenate([np.geomspace(0.1, 3e-4, 10), [3e-4] * 2]).astype(np.float32)
+_TEMPERATURES = np.concatenate([np.geomspace(0.1, 3e-4, 9), [3e-4]]).astype(np.float32)
 _PATCH_TEMPERATURE = 4e-3
-_STEP_SHARES = np.array([1.0, 0.4, 0.12, 0.03], np.float32)
+_STEP_SHARES = np.array([1.0, 0.3, 0.06], np.float32)
 
 Vector = Float[Array, "3 pairs"]
 Sides = Float[Array, "3 2 corners pairs"]  # the first hull mirrored through the origin, and the second
@@ -84,8 +84,8 @@ def _newton_step(sides: Sides, normal: Vector, temperature: Array) -> Vector:
     move = step[0] * first + step[1] * second
 
     trials = jax.lax.stop_gradient(_unit(normal[:, None] + _STEP_SHARES[:, None] * move[:, None]))
-    heights = jax.vmap(_along, (1, None))(trials, jax.lax.stop_gradient(sides))
-    best = jnp.argmin(jax.nn.logsumexp(heights / temperature, axis=2).sum(axis=1), axis=0)
+    heights = jax.vmap(_along, (1, None))(trials / temperature, jax.lax.stop_gradient(sides))
+    best = jnp.argmin(jax.nn.logsumexp(heights, axis=2).sum(axis=1), axis=0)
     return _unit(normal + jnp.asarray(_STEP_SHARES)[best] * move)
 
 
@@ -100,7 +100,7 @@ def _meeting(moments: _Moments) -> tuple[Float[Array, "2 pairs"], list[Float[Arr
 
 
 def closest_points(first: Float[Array, "pairs corners 3"], second: Float[Array, "pairs corners 3"]) -> Closest:
-    """The error of the distance is about a ten-thousandth of the hulls' size."""
+    """The error of the distance is usually under a thousandth of the hulls' size."""
     centres = first.mean(axis=1), second.mean(axis=1)
     radii = (
         jnp.sum((x - c[:, None]) ** 2, axis=-1).mean(axis=1) for x, c in zip((first, second), centres, strict=True)

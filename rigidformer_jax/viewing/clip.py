@@ -14,7 +14,7 @@ from rigidformer_jax.geometry.mesh import Mesh
 
 Colour = tuple[int, int, int]
 
-MODEL, TRUTH = "RigidFormer", "Truth"
+MODEL, TRUTH = "Learned model", "Truth"
 # At stride 5 of 240 Hz this is 12 frames a second, slow enough to follow a bounce.
 SLOW_MOTION = 4
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
