@@ -19,13 +19,11 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-.venv/installed: pyproject.toml
+.venv/installed: EXTRAS = pybullet
+.venv/installed-dev: EXTRAS = pybullet,dev
+.venv/installed .venv/installed-dev: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	@$(BIN)/python -c "import platform, sys; sys.exit((sys.version_info[1], sys.platform, platform.machine()) != (11, 'linux', 'x86_64'))" \
 		|| echo "PyBullet has no wheel for this Python, so pip is building it. That takes about ten minutes, once."
-	$(BIN)/pip install --quiet --editable ".[pybullet]"
-	touch $@
-
-.venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet --editable ".[dev]"
-	touch $@
+	$(BIN)/pip install --quiet --no-compile --editable ".[$(EXTRAS)]"
+	touch .venv/installed $@

@@ -13,7 +13,8 @@ from rigidformer_jax.scene.batch import as_batch
 from rigidformer_jax.scene.body import Body
 from rigidformer_jax.scene.checks import ANCHORS
 from rigidformer_jax.scene.packed import origin_of
-from rigidformer_jax.scene.scene import GRAVITY, Scene
+from rigidformer_jax.scene.scene import Scene
+from rigidformer_jax.scene.units import GRAVITY
 
 Fields = dict[str, np.ndarray]
 

@@ -19,8 +19,7 @@ from rigidformer_jax.files import PathLike
 from rigidformer_jax.geometry.farthest import farthest_point_order
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.geometry.solid import part_labels
-
-NUM_ANCHORS = 4
+from rigidformer_jax.scene.checks import ANCHORS
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -87,13 +86,13 @@ class Dataset:
 
         points = np.zeros((1 + frames, bodies, most, 3), dtype=np.float32)
         rank = np.full((bodies, most), most, dtype=np.int64)
-        anchors = np.empty((bodies, NUM_ANCHORS), dtype=np.int64)
+        anchors = np.empty((bodies, ANCHORS), dtype=np.int64)
         for body, mesh in enumerate(meshes):
             # Not from `point_orders`: one window should not have to wait for the whole split.
             order = farthest_point_order(recording.unscaled_points(body, mesh, [0])[0])
             points[:, body, : len(order)] = recording.world_points(body, mesh, [0, *frame_ids])
             rank[body, order] = np.arange(len(order))
-            anchors[body] = order[:NUM_ANCHORS]
+            anchors[body] = order[:ANCHORS]
 
         fields = {
             "obj_positions": points[1:],

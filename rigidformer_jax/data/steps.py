@@ -22,8 +22,8 @@ from rigidformer_jax.scene.layout import Layout
 from rigidformer_jax.scene.packed import Bodies
 from rigidformer_jax.scene.placement import seat
 from rigidformer_jax.scene.runs import counting, filled, starts
-from rigidformer_jax.scene.scene import FRAME_RATE
 from rigidformer_jax.scene.solids import Parts, Shapes, Solids, principal
+from rigidformer_jax.scene.units import FRAME_RATE
 
 # In metres per frame squared, off gravity: a body that is hit, and one that is touched.
 _IMPACT, _TOUCH = 7e-4, 2e-5

@@ -15,9 +15,9 @@ from rigidformer_jax.engines.bullet import BulletWorld
 from rigidformer_jax.engines.kubasic import ASSETS, FLOOR
 from rigidformer_jax.engines.recording import Recording, rotation_matrix
 from rigidformer_jax.errors import InputError
+from rigidformer_jax.scene.units import FRAME_RATE
 
 NUM_FRAMES = 480
-FRAME_RATE = 240
 MIN_BODIES, MAX_BODIES = 3, 10
 FLOOR_FRICTION, FLOOR_RESTITUTION = 0.3, 0.5
 _SMALL, _LARGE = 0.7, 1.4

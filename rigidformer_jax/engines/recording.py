@@ -7,8 +7,9 @@ import numpy as np
 from jaxtyping import Float, Float32, Float64
 
 from rigidformer_jax.geometry.mesh import Mesh
+from rigidformer_jax.scene import units
 
-GRAVITY = (0.0, 0.0, -10.0)
+GRAVITY = (0.0, 0.0, -units.GRAVITY)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

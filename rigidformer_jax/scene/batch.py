@@ -9,7 +9,8 @@ from jaxtyping import Bool, Int
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.scene.body import make_body, point_order
 from rigidformer_jax.scene.checks import ANCHORS, as_array, check_finite, check_shape, shaped
-from rigidformer_jax.scene.scene import FRAME_RATE, Scene, check_size, check_timing, rotations_from_wxyz
+from rigidformer_jax.scene.scene import Scene, check_size, check_timing, rotations_from_wxyz
+from rigidformer_jax.scene.units import FRAME_RATE
 
 FORMAT_VERSION = 1
 

@@ -1,7 +1,6 @@
 """A scene of rigid bodies, built from points or from meshes."""
 
 import dataclasses
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,14 +10,13 @@ from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.files import PathLike
-from rigidformer_jax.geometry.mesh import Mesh, read_mesh
+from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.geometry.solid import solid_of_mesh
-from rigidformer_jax.scene.body import Body, make_body, point_order
-from rigidformer_jax.scene.checks import ANCHORS, as_array, check_finite, check_shape, shaped
+from rigidformer_jax.scene.body import Body, make_body
+from rigidformer_jax.scene.checks import as_array, check_finite, shaped
 from rigidformer_jax.scene.limits import MAX_BODIES, MAX_BODY_POINTS, MAX_FRAMES, MAX_SCENE_POINTS, check_limit
-
-FRAME_RATE = 240.0
-GRAVITY = 10.0
+from rigidformer_jax.scene.meshes import as_mesh, first_two_frames, is_file, sized_vertices
+from rigidformer_jax.scene.units import FRAME_RATE
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -98,12 +96,12 @@ class Scene:
         count = len(meshes)
         check_limit(count, MAX_BODIES, "bodies")
         sizes, properties = _each(size, count, "size"), _properties(count, mass, friction, restitution)
-        names = [f"body {index} ({mesh})" if _is_file(mesh) else f"body {index}" for index, mesh in enumerate(meshes)]
+        names = [f"body {index} ({mesh})" if is_file(mesh) else f"body {index}" for index, mesh in enumerate(meshes)]
         shapes, solids = [], []
         for name, mesh, scale in zip(names, meshes, sizes, strict=True):
             with naming(name):
-                mesh = _as_mesh(mesh)
-                shapes.append(_vertices(mesh, scale, max_points))
+                mesh = as_mesh(mesh)
+                shapes.append(sized_vertices(mesh, scale, max_points))
                 solids.append(solid_of_mesh(mesh).scaled(scale))
 
         positions = as_array(positions, "positions").astype(np.float64)
@@ -115,7 +113,7 @@ class Scene:
             quaternions = np.broadcast_to([1.0, 0.0, 0.0, 0.0], (*positions.shape[:-1], 4))
         rotations = rotations_from_wxyz(shaped(quaternions, (*positions.shape[:-1], 4), "quaternions"))
         if is_start:
-            positions, rotations = _first_two_frames(
+            positions, rotations = first_two_frames(
                 shapes, positions, rotations, velocities, angular_velocities, seconds=stride / frame_rate
             )
         elif velocities is not None or angular_velocities is not None:
@@ -164,54 +162,3 @@ def _each(value: Any, count: int, name: str) -> Float[np.ndarray, " bodies"]:
 def _properties(count: int, mass: Any, friction: Any, restitution: Any) -> Float[np.ndarray, "bodies 3"]:
     named = {"mass": mass, "friction": friction, "restitution": restitution}
     return np.stack([_each(value, count, name) for name, value in named.items()], axis=-1)
-
-
-def _as_mesh(mesh: PathLike | Mesh | Any) -> Mesh:
-    if isinstance(mesh, Mesh):
-        return mesh
-    if _is_file(mesh):
-        return read_mesh(mesh)
-    return Mesh(shaped(mesh, (None, 3), "its array of vertices").astype(np.float64), np.empty((0, 3), np.int32))
-
-
-def _vertices(mesh: Mesh, size: float, max_points: int | None) -> Float[np.ndarray, "points 3"]:
-    vertices = mesh.vertices
-    check_finite(vertices, "its shape", "point")
-    if not 0 < size < np.inf:
-        raise InputError(f"its size is {size:g}, but it must be positive.")
-    if max_points is not None and not ANCHORS <= max_points <= MAX_BODY_POINTS:
-        raise InputError(f"max_points is {max_points}, but it must lie between {ANCHORS} and {MAX_BODY_POINTS:,}.")
-    if max_points is not None and len(vertices) > max_points:
-        vertices = vertices[np.sort(point_order(vertices, max_points))]
-    if len(vertices) > MAX_BODY_POINTS:
-        raise InputError(f"{len(vertices):,} points are past the limit of {MAX_BODY_POINTS:,}. Set max_points.")
-    check_shape(vertices)
-    return size * vertices
-
-
-def _first_two_frames(
-    shapes: Sequence[Float[np.ndarray, "points 3"]],
-    positions: Float[np.ndarray, "bodies 3"],
-    rotations: Float[np.ndarray, "bodies 3 3"],
-    velocities: Any,
-    angular_velocities: Any,
-    *,
-    seconds: float,
-) -> tuple[Float[np.ndarray, "2 bodies 3"], Float[np.ndarray, "2 bodies 3 3"]]:
-    """The starting poses, and those after a short free flight."""
-    rates = []
-    for name, value in (("velocities", velocities), ("angular_velocities", angular_velocities)):
-        rates.append(np.zeros_like(positions) if value is None else shaped(value, positions.shape, name))
-        check_finite(rates[-1], name, "body")
-    moved = positions + seconds * rates[0]
-    turned = Rotation.from_rotvec(seconds * rates[1]).as_matrix() @ rotations
-    # Gravity stops at the floor, so that a body which rests there does not start by sinking.
-    clearance = moved[:, 2] + [
-        np.min(shape @ turn[2], initial=np.inf) for shape, turn in zip(shapes, turned, strict=True)
-    ]
-    moved[:, 2] -= np.clip(clearance, 0, GRAVITY * seconds**2 / 2)
-    return np.stack([positions, moved]), np.stack([rotations, turned])
-
-
-def _is_file(mesh: Any) -> bool:
-    return isinstance(mesh, str | os.PathLike)

@@ -8,8 +8,8 @@ from jaxtyping import Array, Float
 from rigidformer_jax.geometry.extremes import greatest
 from rigidformer_jax.geometry.kabsch import kabsch
 from rigidformer_jax.geometry.pose import UP, Pose, rotation_from_vector, times, vector_from_rotation
-from rigidformer_jax.scene.scene import FRAME_RATE, GRAVITY
 from rigidformer_jax.scene.solids import Shapes
+from rigidformer_jax.scene.units import FRAME_RATE, GRAVITY
 
 
 class State(NamedTuple):
