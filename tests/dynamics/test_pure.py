@@ -32,15 +32,11 @@ def model(request):
 
 def outcome(values, model, start, steps=STEPS):
     poses = rf.pure_rollout(model, start.replace(**values), steps)
-    return jnp.sum(poses.positions[-1] * jnp.array([[1, 2, 3], [-2, 1, 1]])) + jnp.sum(poses.rotations[-1, :, 0])
+    return jnp.sum(poses.positions[-1] * jnp.array([[1, 2, 3], [-2, 1, 1]])) + jnp.sum(poses.rotations[-1, :, 0]), poses
 
 
-def test_it_gives_the_poses_of_rollout(model):
-    poses = jax.jit(rf.pure_rollout, static_argnums=2)(model, rf.Start.of(model, SCENE), STEPS)
-    np.testing.assert_allclose(poses.positions, rf.rollout(model, SCENE, 2 + STEPS)["positions"][0, 2:], atol=1e-4)
-
-
-def test_gradients_are_those_of_finite_differences_taken_with_vmap(model):
+def test_poses_are_those_of_rollout_and_gradients_those_of_finite_differences(model):
+    rolled_out = rf.rollout(model, SCENE, 2 + STEPS)["positions"][0, 2:]
     # In float64, a step can be small enough not to cross a change of nearest point or of contact.
     with jax.enable_x64():
         model, start = jax.tree.map(
@@ -49,9 +45,10 @@ def test_gradients_are_those_of_finite_differences_taken_with_vmap(model):
         )
         values = {name: getattr(start, name) for name in VARIED}
         flat, unflatten = jax.flatten_util.ravel_pytree(values)
-        gradient = jax.jit(jax.grad(outcome))(values, model, start)
+        gradient, poses = jax.jit(jax.grad(outcome, has_aux=True))(values, model, start)
+        np.testing.assert_allclose(poses.positions, rolled_out, atol=1e-4)
         trials = jax.vmap(unflatten)(flat + 1e-6 * jnp.concatenate([jnp.eye(len(flat)), -jnp.eye(len(flat))]))
-        up, down = jax.jit(jax.vmap(outcome, (0, None, None)))(trials, model, start).reshape(2, -1)
+        up, down = jax.jit(jax.vmap(outcome, (0, None, None)))(trials, model, start)[0].reshape(2, -1)
         for name, expected in unflatten((up - down) / 2e-6).items():
             assert np.abs(expected).max() > 1e-4, name
             np.testing.assert_allclose(gradient[name], expected, atol=1e-3 * np.abs(expected).max(), err_msg=name)
@@ -62,8 +59,8 @@ def test_a_gradient_over_480_steps_keeps_only_the_points_of_each():
     start = rf.Start.of(model, SCENE)
 
     def kept_bytes(steps):
-        backward = functools.partial(jax.vjp, functools.partial(outcome, model=model, start=start, steps=steps))
-        kept = jax.eval_shape(lambda values: backward(values)[1], {"velocities": start.velocities})
+        run = functools.partial(outcome, model=model, start=start, steps=steps)
+        kept = jax.eval_shape(lambda values: jax.vjp(run, values, has_aux=True)[1], {"velocities": start.velocities})
         return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(kept))
 
     assert 0 < kept_bytes(480) - kept_bytes(10) <= 470 * 1.1 * start.geometry.packed.frames.nbytes
