@@ -78,7 +78,7 @@ def failure(arguments, capsys):
 
 
 def test_a_run_that_is_stopped_signalled_and_killed_equals_an_unbroken_one(data, tmp_path):
-    settings = {"data.dir": data, "training.updates_per_epoch": 4, "run.log_every": 1, "run.checkpoint_every": 5}
+    settings = {"data.dir": data, "training.updates_per_epoch": 4, "run.log_every": 1, "run.checkpoint_every": 20}
     settings["training.batch_size"] = 1
     tiny = ["--config", programs.ROOT / "configs/tiny.py", *flags(settings | {"run.validate_every_epochs": 0})]
     programs.finish(programs.start([*TRAIN, *tiny, "--workdir", "unbroken", "--stop-after", 24], cwd=tmp_path))
