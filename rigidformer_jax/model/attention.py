@@ -153,9 +153,13 @@ def _mix_in_blocks(query: Array, key: Array, value: Array, mask: Array | None, m
     if rows <= _QUERIES_AT_ONCE or mask is None or mode.dropout_rate:
         return _mix(query, key, value, mask, mode)
 
-    @jax.checkpoint
-    def one_row(row: tuple[Array, Array]) -> Array:
-        return _mix(row[0][..., None, :, :], key, value, row[1][:, None], mode)[..., 0, :, :]
+    count = -(-rows // _QUERIES_AT_ONCE)
 
-    mixed = jax.lax.map(one_row, (jnp.moveaxis(query, -3, 0), jnp.moveaxis(mask, 1, 0)), batch_size=_QUERIES_AT_ONCE)
-    return jnp.moveaxis(mixed, 0, -3)
+    def in_blocks(x: Array, axis: int) -> Array:
+        """Blocks of one length, so that all run one program. The last row fills the last."""
+        x = jnp.pad(x, [(0, -rows % count * (each == axis)) for each in range(x.ndim)], mode="edge")
+        return jnp.moveaxis(x.reshape(*x.shape[:axis], count, -1, *x.shape[axis + 1 :]), axis, 0)
+
+    mix = jax.checkpoint(lambda block: _mix(block[0], key, value, block[1], mode))
+    mixed = jnp.moveaxis(jax.lax.map(mix, (in_blocks(query, query.ndim - 3), in_blocks(mask, 1))), 0, -4)
+    return mixed.reshape(*query.shape[:-3], -1, *query.shape[-2:])[..., :rows, :, :]
