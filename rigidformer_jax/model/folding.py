@@ -5,16 +5,16 @@ from flax import nnx
 
 from rigidformer_jax.model.layers import Dense
 from rigidformer_jax.model.network import Network
-from rigidformer_jax.model.precision import Precision, narrow, stored
+from rigidformer_jax.model.precision import Form, Precision, narrow, stored
 
 
-def fold(network: Network, precision: Precision, split: bool = False) -> Network:
-    """Merges BatchNorm and adjacent linear layers, and stores kernels in the form that `precision` multiplies."""
+def fold(network: Network, precision: Precision, form: Form = "plain") -> Network:
+    """Merges BatchNorm and adjacent linear layers, and stores kernels in this form."""
     network = nnx.clone(network)
     network.merge_layers()
     for _, layer in nnx.iter_graph(network):
         if type(layer) is Dense:
-            layer.kernel.set_value(stored(layer.kernel.get_value(), precision, split=split))
+            layer.kernel.set_value(stored(layer.kernel.get_value(), precision, form))
             if layer.bias is not None:
                 layer.bias.set_value(narrow(layer.bias.get_value(), precision))
     return network

@@ -1,16 +1,29 @@
 """Matrix products at each precision. Geometry does not come through here: it is always float32."""
 
+import math
 from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jaxtyping import Array, BFloat16, Float
 
 from rigidformer_jax.errors import InputError
 
 Precision = Literal["highest", "high", "bfloat16"]
+Form = Literal["plain", "split", "transposed"]
 # Up to this many bodies, a step takes the time of reading the weights and not that of the arithmetic.
 FEW_BODIES = 32
+_FITS_IN_CACHE = 2**17  # entries of a kernel
+
+
+class Transposed(struct.PyTreeNode):
+    """A kernel that multiplies from the left."""
+
+    array: Float[Array, "*stack out in"]
+
+    def __getitem__(self, index: int) -> "Transposed":
+        return Transposed(self.array[index])
 
 
 def resolve(precision: str) -> Precision:
@@ -42,15 +55,27 @@ def _split(x: Float[Array, "*shape"]) -> tuple[BFloat16[Array, "*shape"], BFloat
     return high.astype(jnp.bfloat16), (x - high).astype(jnp.bfloat16)
 
 
-def stored(kernel: Float[Array, "... in out"], precision: Precision, *, split: bool) -> Array:
-    """A constant kernel in the form in which `matmul` reads it fastest.
+def fastest_form(precision: Precision, *, bodies: int) -> Form:
+    """How to store constant kernels for steps of this many bodies.
 
-    With `split`, the three passes of `high` become one bfloat16 product of triple depth. That is faster for many rows.
-    For few, the time goes into reading the kernel, which is then half as large again.
+    "split" makes the three passes of `high` one bfloat16 product of triple depth. That is faster for many rows. For
+    few, the time goes into reading the kernel, which is then half as large again.
+
+    "transposed" is for few rows on a CPU, whose library repacks the right factor in every product. That should be the
+    rows and not the kernel.
     """
+    if bodies > FEW_BODIES:
+        return "split" if precision == "high" else "plain"
+    return "transposed" if precision == "highest" and jax.default_backend() == "cpu" else "plain"
+
+
+def stored(kernel: Float[Array, "... in out"], precision: Precision, form: Form) -> Array | Transposed:
+    """A constant kernel as `matmul` reads it in this form."""
+    if form == "transposed" and math.prod(kernel.shape[-2:]) > _FITS_IN_CACHE:
+        return Transposed(kernel.mT)
     # Matrix units need a multiple of 8, and the compiler would pad the kernel again in every step.
     kernel = _widened(kernel.mT, -(-kernel.shape[-2] // 8) * 8).mT
-    if precision == "high" and split:
+    if form == "split":
         high, low = _split(kernel)
         return jnp.concatenate([high, high, low], axis=-2)
     return narrow(kernel, precision)
@@ -65,8 +90,18 @@ def _widened(x: Float[Array, "... fewer"], width: int) -> Float[Array, "... widt
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])]) if width > x.shape[-1] else x
 
 
-def matmul(x: Float[Array, "... in"], kernel: Float[Array, "*stack in out"], precision: Precision) -> Array:
+def _from_the_left(x: Float[Array, "... in"], kernel: Float[Array, "*stack out in"]) -> Float[Array, "... out"]:
+    # The barriers keep the compiler from turning the product around again.
+    columns = jax.lax.optimization_barrier(x.reshape(*kernel.shape[:-2], -1, x.shape[-1]).mT)
+    return jax.lax.optimization_barrier(kernel @ columns).mT.reshape(*x.shape[:-1], -1)
+
+
+def matmul(
+    x: Float[Array, "... in"], kernel: Float[Array, "*stack in out"] | Transposed, precision: Precision
+) -> Array:
     """`x @ kernel`, for a plain or a `stored` kernel. A stack of kernels pairs up with the first axis of `x`."""
+    if isinstance(kernel, Transposed):
+        return _from_the_left(x, kernel.array)
     subscripts = "...i,io->...o" if kernel.ndim == 2 else "s...i,sio->s...o"
     if precision == "high" and kernel.dtype == jnp.bfloat16:
         tripled = _tripled(_widened(x, kernel.shape[-2] // 3))

@@ -11,7 +11,7 @@ from rigidformer_jax.errors import InputError
 from rigidformer_jax.model.compact.network import Compact
 from rigidformer_jax.model.folding import compiled_fold
 from rigidformer_jax.model.network import Network
-from rigidformer_jax.model.precision import FEW_BODIES, Precision, resolve
+from rigidformer_jax.model.precision import Form, Precision, fastest_form, resolve
 from rigidformer_jax.model.released import RigidFormer
 from rigidformer_jax.scene.packed import PackedFrames, pack
 from rigidformer_jax.scene.placement import Placement
@@ -52,16 +52,16 @@ class Model:
     precision: Precision = dataclasses.field(default="high", metadata=_STATIC)
 
     @functools.cached_property
-    def _folded(self) -> dict[bool, Network]:
+    def _folded(self) -> dict[Form, Network]:
         return {}
 
     def folded(self, *, bodies: int) -> Network:
         """The network in its fastest form for steps of this many bodies."""
         precision = resolve(self.precision)
-        split = precision == "high" and bodies > FEW_BODIES
-        if split not in self._folded:
-            self._folded[split] = compiled_fold(self.network, precision, split)
-        return self._folded[split]
+        form = fastest_form(precision, bodies=bodies)
+        if form not in self._folded:
+            self._folded[form] = compiled_fold(self.network, precision, form)
+        return self._folded[form]
 
     def check(self, scene: Scene) -> None:
         self.check_timing(scene.stride, scene.frame_rate)

@@ -50,5 +50,6 @@ def test_attention(rows, masked, monkeypatch):
 
 def test_three_passes_are_a_hundred_times_closer_than_one():
     x, kernel = normal(0, 4, 9, 271), normal(1, 4, 271, 16)
-    errors = [np.abs(matmul(x, stored(kernel, p, split=True), p) - x @ kernel).max() for p in ("high", "bfloat16")]
+    forms = {"high": "split", "bfloat16": "plain"}
+    errors = [np.abs(matmul(x, stored(kernel, p, form), p) - x @ kernel).max() for p, form in forms.items()]
     assert errors[0] < errors[1] / 100

@@ -81,12 +81,12 @@ def test_the_full_network_has_only_the_live_parameters():
 
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="a CPU multiplies in float32")
 @pytest.mark.parametrize(
-    ("precision", "split", "tolerance"), [("high", False, 2e-7), ("high", True, 2e-7), ("bfloat16", False, 1e-4)]
+    ("precision", "form", "tolerance"), [("high", "plain", 2e-7), ("high", "split", 2e-7), ("bfloat16", "plain", 1e-4)]
 )
-def test_faster_precisions_on_a_gpu(precision, split, tolerance):
-    network, errors = compiled_fold(converted("full").network, precision, split), []
+def test_faster_precisions_on_a_gpu(precision, form, tolerance):
+    network, errors = compiled_fold(converted("full").network, precision, form), []
     for case in golden.CASES:
         stages = teacher_forced(network, golden.case("inputs", case), precision, ROOMY)
         errors.append(np.abs(stages["accel"] - golden.case("expected_full", case)["accel"]).max())
-    print(f"{precision}, split {split}: accelerations are within {max(errors):.2g}")
+    print(f"{precision}, {form}: accelerations are within {max(errors):.2g}")
     assert max(errors) <= tolerance
