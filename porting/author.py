@@ -80,7 +80,7 @@ def author_code(checkout: PathLike, *, exact: bool = True) -> Iterator[Author]:
     `exact` switches off the 16-bit rounding that one attention block has even in a float32 rollout.
     """
     root = find_root(checkout)
-    for module in ("roma", "einops", "tensorboard", "tqdm", "yaml", "torch.utils.tensorboard"):
+    for module in ("roma", "einops", "tqdm", "yaml", "torch.utils.tensorboard"):
         require(module, extra="parity")
     with contextlib.ExitStack() as undo:
         undo.enter_context(mock.patch.object(sys, "dont_write_bytecode", True))

@@ -82,13 +82,15 @@ def update_time(preset: str, dataset: str, windows: int, data: Path, turn: Turn)
     config.data.update(name=dataset, dir=str(data))
     config.training.update(batch_size=windows, updates_per_epoch=1000)
     config.run.log_every = _SETTLING
-    compiled = Feed.wait_for_compilation
+    wait_until_ready = Feed.wait_until_ready
 
     def wait_for_turn(feed: Feed) -> None:
-        compiled(feed)
+        wait_until_ready(feed)
+        for capacity in feed.foreseen:
+            feed.program(capacity)
         turn()
 
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Feed, "wait_for_compilation", wait_for_turn):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Feed, "wait_until_ready", wait_for_turn):
         train(config, Path(folder), load=rf.load, stop_after=_SETTLING + _TIMED)
         lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
     return {"ms": 1e3 * statistics.fmean(line["seconds_per_update"] for line in lines[1:])} | _memory()

@@ -53,9 +53,7 @@ def _chunk(
 
 
 @functools.cache
-def compiled_chunk(*, tuned: bool) -> jax.stages.Wrapped:
-    """`tuned` lets a GPU search among kernels of its own for the products, which doubles the time to compile."""
-    options = {} if tuned else {"xla_gpu_enable_triton_gemm": False}
+def compiled_chunk(**options: bool | str) -> jax.stages.Wrapped:
     return jax.jit(_chunk, static_argnames=("structure", "precision"), compiler_options=options)
 
 
@@ -63,7 +61,8 @@ def unroll(network: Network, start: PackedFrames, *, steps: int, precision: Prec
     """The path from two frames, on the host."""
     weights, structure = jax.tree.flatten(network)
     start = jax.device_put(start)
-    chunk = compiled_chunk(tuned=network.gains_from_tuning(precision, bodies=len(start.layout.points)))
+    on_gpu = jax.default_backend() == "gpu"
+    chunk = compiled_chunk(**(network.gpu_options(precision, bodies=len(start.layout.points)) if on_gpu else {}))
     frames, paths = start.frames, []
     for _ in range(-(-steps // CHUNK)):
         frames, path = chunk(weights, start, frames, structure=structure, precision=precision)

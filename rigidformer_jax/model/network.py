@@ -52,9 +52,10 @@ class Network(nnx.Module):
         """Accelerations in metres per frame squared, gravity included. The T steps do not affect each other."""
         raise NotImplementedError
 
-    def gains_from_tuning(self, precision: Precision, *, bodies: int) -> bool:
-        """Whether a GPU steps this many bodies faster with kernels searched for them than with the library's."""
-        return False
+    def gpu_options(self, precision: Precision, *, bodies: int) -> dict[str, bool | str]:
+        """The compiler's options for rollouts of this many bodies."""
+        # A search for the products' fastest kernels doubles the time to compile.
+        return {"xla_gpu_enable_triton_gemm": False}
 
     def merge_layers(self) -> None:
         """Merges, in place, the layers that inference need not keep apart."""

@@ -37,8 +37,14 @@ class RigidFormer(Network):
         # In rad/m. The author's averaging lets these drift, so checkpoints carry their own.
         self.frequencies = Constant(np.logspace(0, 1, config.rope_frequencies, dtype=np.float32))
 
-    def gains_from_tuning(self, precision: Precision, *, bodies: int) -> bool:
-        return precision == "high" or (precision == "bfloat16" and bodies <= FEW_BODIES)
+    def gpu_options(self, precision: Precision, *, bodies: int) -> dict[str, bool | str]:
+        if bodies > FEW_BODIES:
+            return {"xla_gpu_enable_triton_gemm": precision == "high"}
+        # These kernels are too small to fill the card, so those that do not depend on each other run side by side.
+        return {
+            "xla_gpu_enable_triton_gemm": precision != "highest",
+            "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
+        }
 
     def merge_layers(self) -> None:
         self.encoder.merge_layers()

@@ -2,8 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -72,6 +71,7 @@ class Devices:
         self.local = [index for index, device in enumerate(devices) if device.process_index == jax.process_index()]
         mesh = Mesh(np.array(devices), (_AXIS,))
         self._everywhere, self._shared_out = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ((), (_AXIS,)))
+        self._state_shapes = jax.tree.map(lambda x: x.update(sharding=self._everywhere), trainer.state_shapes)
         self._metric_names: list[str] = []
 
         def update(state: State, windows: Windows, stop: Array) -> tuple[State, Array]:
@@ -93,11 +93,10 @@ class Devices:
         """Puts one share on each of this host's devices."""
         return jax.tree.map(lambda *x: jax.make_array_from_process_local_data(self._shared_out, np.stack(x)), *shares)
 
-    def compile(self, state: State, share: Windows, submit: Callable[..., Future]) -> Future:
-        """Has `submit` compile `(state, windows, stop) -> (state, report)` for shares shaped like this one."""
+    def lower(self, share: Windows) -> jax.stages.Lowered:
+        """`(state, windows, stop) -> (state, report)` for shares shaped like this one."""
         stacked = jax.tree.map(lambda x: np.stack([x] * len(self.local)), (share, np.int32(0)))
-        lowered = self._update.lower(state, *stacked)
-        return submit(lambda: _checked(lowered.compile(_GPU_OPTIONS if jax.default_backend() == "gpu" else None)))
+        return self._update.lower(self._state_shapes, *stacked)
 
     def read(self, report: Float[Array, " values"]) -> Report:
         """Waits for the update that made `report`."""
@@ -114,7 +113,8 @@ def _memory_limit() -> int:
     return statistics["bytes_limit"] if statistics else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def _checked(program: jax.stages.Compiled) -> jax.stages.Compiled:
+def compile_update(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    program = lowered.compile(_GPU_OPTIONS if jax.default_backend() == "gpu" else None)
     # On a CPU the system would kill the run without a word, so the need is checked beforehand.
     memory, available = program.memory_analysis(), _memory_limit()
     if memory is not None and (need := memory.argument_size_in_bytes + memory.temp_size_in_bytes) > available:

@@ -9,48 +9,56 @@ import jax
 
 from rigidformer_jax.scene.capacity import Capacity, needed
 from rigidformer_jax.training.capacities import Sampler, shares
-from rigidformer_jax.training.devices import Devices
-from rigidformer_jax.training.update import State
+from rigidformer_jax.training.devices import Devices, compile_update
 
 _AHEAD = 4
+# Capacities that this many updates need are compiled at the start. Any other waits for a batch that needs it.
+_FORESIGHT = 100
 
 
 class Feed:
-    def __init__(self, sampler: Sampler, capacities: list[Capacity], devices: Devices, state: State) -> None:
-        self._sampler, self._capacities, self._devices = sampler, capacities, devices
-        self._programs: dict[Capacity, Future] = {}
+    def __init__(self, sampler: Sampler, capacities: list[Capacity], devices: Devices, updates: range) -> None:
+        """Begins to compile the first update. The caller's next work overlaps with that."""
+        self._sampler, self._capacities, self._devices, self.updates = sampler, capacities, devices, updates
         self._compiler = ThreadPoolExecutor(len(capacities))
-        # The last of several capacities is for batches so large that most runs never meet one.
-        for capacity in capacities[:-1] or capacities:
-            self._compile(capacity, state)
+        self.foreseen = list(dict.fromkeys(self._draw(update)[0] for update in updates[:_FORESIGHT]))
+        first = self.foreseen[0]
+        self._programs: dict[Capacity, Future] = {first: self._compiler.submit(compile_update, self._lowered(first))}
 
-    def _compile(self, capacity: Capacity, state: State) -> None:
-        empty = shares(self._sampler.draw(0), self._sampler.batch_size + 1)[-1]
-        share = self._sampler.pack(empty, capacity)
-        self._programs[capacity] = self._devices.compile(state, share, self._compiler.submit)
+    def wait_until_ready(self) -> None:
+        """Waits for the first update's program. The others go on compiling while the run begins."""
+        for capacity in self.foreseen:
+            self._future(capacity)
+        self.program(self.foreseen[0])
 
-    def wait_for_compilation(self) -> None:
-        for program in self._programs.values():
-            program.result()
+    def program(self, capacity: Capacity) -> jax.stages.Compiled:
+        return self._future(capacity).result()
 
-    def program(self, capacity: Capacity, state: State) -> jax.stages.Compiled:
+    def _future(self, capacity: Capacity) -> Future:
         if capacity not in self._programs:
-            self._compile(capacity, state)
-        return self._programs[capacity].result()
+            self._programs[capacity] = self._compiler.submit(lambda: compile_update(self._lowered(capacity)))
+        return self._programs[capacity]
 
-    def batches(self, updates: range) -> Iterator[tuple[Capacity, Any]]:
+    def _lowered(self, capacity: Capacity) -> jax.stages.Lowered:
+        empty = shares(self._sampler.draw(self.updates.start), self._sampler.batch_size + 1)[-1]
+        return self._devices.lower(self._sampler.pack(empty, capacity))
+
+    def batches(self) -> Iterator[tuple[Capacity, Any]]:
         """Each update's capacity, and its windows on this host's devices."""
         with ThreadPoolExecutor(1) as packer:
-            ahead = collections.deque(packer.submit(self._batch, update) for update in updates[:_AHEAD])
-            for update in updates:
-                if update + _AHEAD in updates:
+            ahead = collections.deque(packer.submit(self._batch, update) for update in self.updates[:_AHEAD])
+            for update in self.updates:
+                if update + _AHEAD in self.updates:
                     ahead.append(packer.submit(self._batch, update + _AHEAD))
                 yield ahead.popleft().result()
 
-    def _batch(self, update: int) -> tuple[Capacity, Any]:
+    def _draw(self, update: int) -> tuple[Capacity, list[Any]]:
         sampler, first = self._sampler, self._capacities[0]
         draws = shares(sampler.draw(update), self._devices.count)
         # Every host measures every share, and so all choose the same program without a word between them.
         needs = [needed(sampler.sizes.take(draw.scene), first.groups, first.scenes_per_group) for draw in draws]
-        capacity = next(capacity for capacity in self._capacities if all(map(capacity.holds, needs)))
-        return capacity, self._devices.share_out([sampler.pack(draws[i], capacity) for i in self._devices.local])
+        return next(capacity for capacity in self._capacities if all(map(capacity.holds, needs))), draws
+
+    def _batch(self, update: int) -> tuple[Capacity, Any]:
+        capacity, draws = self._draw(update)
+        return capacity, self._devices.share_out([self._sampler.pack(draws[i], capacity) for i in self._devices.local])

@@ -2,10 +2,13 @@
 
 import json
 import math
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from tensorboardX import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from rigidformer_jax.files import atomic
 
@@ -18,14 +21,16 @@ class MetricsLog:
         with atomic(self._path, replace=True) as scratch:
             whole = (line for line in lines if line.endswith("}\n"))
             scratch.write_text("".join(line for line in whole if json.loads(line)["update"] <= updates))
-        self._events = SummaryWriter(str(folder / "tensorboard"), purge_step=updates + 1)
+        self._events = EventFileWriter(str(folder / "tensorboard"))
+        # This makes TensorBoard drop the later figures too.
+        self._events.add_event(Event(step=updates + 1, session_log=SessionLog(status=SessionLog.START)))
 
     def write(self, update: int, metrics: Mapping[str, float]) -> None:
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         with self._path.open("a") as file:
             file.write(json.dumps({"update": update, **dict.fromkeys(metrics), **finite}) + "\n")
-        for name, value in finite.items():
-            self._events.add_scalar(name, value, update)
+        summary = Summary(value=[Summary.Value(tag=name, simple_value=value) for name, value in finite.items()])
+        self._events.add_event(Event(wall_time=time.time(), step=update, summary=summary))
 
     def close(self) -> None:
         self._events.close()

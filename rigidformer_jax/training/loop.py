@@ -54,17 +54,17 @@ class Loop:
     validate: Callable[[Tensors], float]
     show: Callable[[int, dict[str, float]], None]
 
-    def run(self, state: State, updates: range) -> Outcome:
-        """Does these updates, counted from 0, and saves the state that it ends with."""
-        devices, keeper = self.devices, self.keeper
+    def run(self, state: State) -> Outcome:
+        """Does the feed's updates, and saves the state that it ends with."""
+        devices, keeper, updates = self.devices, self.keeper, self.feed.updates
         stop_flags = [devices.share_out([np.int32(flag)] * len(devices.local)) for flag in (0, 1)]
         reports: collections.deque[tuple[int, Array]] = collections.deque()
         with _deferred_signals() as received, contextlib.closing(keeper) if keeper else contextlib.nullcontext():
             try:
-                for done, (capacity, windows) in enumerate(self.feed.batches(updates), start=updates.start + 1):
+                for done, (capacity, windows) in enumerate(self.feed.batches(), start=updates.start + 1):
                     # The wish to stop travels with the update, so that all hosts stop after the same one.
                     stop = stop_flags[bool(received or (keeper and keeper.error))]
-                    state, report = self.feed.program(capacity, state)(state, windows, stop)
+                    state, report = self.feed.program(capacity)(state, windows, stop)
                     report.copy_to_host_async()
                     reports.append((done, report))
                     self._keep(done, state)

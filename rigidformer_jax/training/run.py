@@ -63,20 +63,21 @@ def train(config: ConfigDict, workdir: Path, *, load: Callable[[str], Model], st
         try:
             with together():
                 display = stack.enter_context(Display(config, _scope(training), updates, devices=devices.count))
-                state = devices.replicate(_restored(trainer, folder, done) if done else _fresh(trainer, initial))
                 capacities = plan_capacities(sampler, devices=devices.count, most=config.training.capacities)
-                feed = Feed(sampler, capacities, devices, state)
-                feed.wait_for_compilation()
+                feed = Feed(sampler, capacities, devices, updates)
+                state = devices.replicate(_restored(trainer, folder, done) if done else _fresh(trainer, initial))
+                feed.wait_until_ready()
                 keeper = Keeper(folder, settings, updates=done) if is_primary() else None
             with together():
                 loop = Loop(devices, feed, keeper, settings.checkpoint_every, validate_at, validate, display.show)
-                return loop.run(state, updates)
+                return loop.run(state)
         except (OutOfMemory, jax.errors.JaxRuntimeError) as error:
             if not isinstance(error, OutOfMemory) and "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             raise InputError(
-                f"the batch does not fit in memory: {str(error).splitlines()[0]}.\nUse more devices, or a smaller "
-                f"batch, such as --config.training.batch_size={max(1, config.training.batch_size // 4)}."
+                f"the batch does not fit in memory: {str(error).splitlines()[0]}.\n"
+                "Use more devices, or start a new run with a smaller batch, such as "
+                f"--config.training.batch_size={max(1, config.training.batch_size // 4)}."
             ) from None
 
 
@@ -131,10 +132,7 @@ def _fresh(trainer: Trainer, initial: Model | None) -> State:
 
 
 def _restored(trainer: Trainer, folder: RunFolder, update: int) -> State:
-    like = trainer.start(trainer.kind(trainer.network_config).tensors())
-    return like._replace(
-        updates=np.int32(update),  # type: ignore[arg-type]
-        weights=folder.latest.restore(update, "raw", like.weights),
-        ema=folder.latest.restore(update, "ema", like.ema),
-        optimizer=folder.latest.restore(update, "optimizer", like.optimizer),
-    )
+    like = trainer.state_shapes
+    parts = {"raw": like.weights, "ema": like.ema, "optimizer": like.optimizer}
+    weights, ema, optimizer = (folder.latest.restore(update, *part) for part in parts.items())
+    return State(np.int32(update), weights, ema, optimizer, np.True_)  # type: ignore[arg-type]

@@ -1,6 +1,7 @@
 """One update, as a pure function that any number of devices can share."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -53,9 +54,17 @@ class Trainer:
     def _parameters(self, weights: Tensors) -> Tensors:
         return {name: weights[name] for name in self.kind(self.network_config).tensors(nnx.Param)}
 
+    def _state(self, weights: Tensors) -> State:
+        optimizer = self.optimizer.transformation().init(self._parameters(weights))
+        return State(jnp.int32(0), weights, weights, optimizer, jnp.bool(True))
+
+    @functools.cached_property
+    def state_shapes(self) -> State:
+        return jax.eval_shape(self._state, self.kind(self.network_config).tensors())
+
     def start(self, weights: Tensors) -> State:
         """A state on the host."""
-        optimizer = jax.device_get(jax.jit(self.optimizer.transformation().init)(self._parameters(weights)))
+        optimizer = jax.device_get(jax.jit(lambda x: self._state(x).optimizer)(weights))
         weights = jax.tree.map(np.asarray, weights)
         return State(np.int32(0), weights, jax.tree.map(np.copy, weights), optimizer, np.True_)  # type: ignore[arg-type]
 

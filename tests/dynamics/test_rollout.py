@@ -112,10 +112,10 @@ def test_one_body_alone_sees_only_the_floor(paths):
 
 def test_another_length_or_a_similar_scene_compiles_nothing_and_continues_the_same(paths):
     short = points(converted(), paths, 9)
-    programs = compiled_chunk(tuned=False)._cache_size()
+    programs = compiled_chunk()._cache_size()
     np.testing.assert_array_equal(points(converted(), paths, 70)[:9], short)
     points(converted(), tumbling(1, (64, 8, 9, 10, 11)), 30)
-    assert compiled_chunk(tuned=False)._cache_size() == programs
+    assert compiled_chunk()._cache_size() == programs
 
 
 def test_only_three_fields_are_required(paths):

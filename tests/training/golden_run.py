@@ -2,7 +2,6 @@
 
 import dataclasses
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -13,7 +12,7 @@ from rigidformer_jax import presets
 from rigidformer_jax.scene.batch import as_batch
 from rigidformer_jax.scene.capacity import Capacity
 from rigidformer_jax.scene.packed import pack
-from rigidformer_jax.training.devices import Devices, join_hosts
+from rigidformer_jax.training.devices import Devices, compile_update, join_hosts
 from rigidformer_jax.training.recipe import make_trainer
 from tests import golden
 
@@ -44,8 +43,7 @@ def run(trainer):
     """The losses and norms of three updates, the first gradient, and the state after them."""
     devices = Devices(trainer)
     state, batch = devices.replicate(start(trainer)), shares(devices.count)
-    with ThreadPoolExecutor(1) as compiler:
-        update = devices.compile(state, batch[0], compiler.submit).result()
+    update = compile_update(devices.lower(batch[0]))
     windows = devices.share_out([batch[index] for index in devices.local])
     metrics = []
     for _ in range(3):

@@ -9,6 +9,7 @@ import filelock
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rigidformer_jax as rf
 from rigidformer_jax.cli.main import main
@@ -115,7 +116,16 @@ def test_old_checkpoints_are_pruned_and_the_best_is_the_best_validated(halfway):
     scores = {row["update"]: row["validation_position_rmse"] for row in logged(halfway) if "loss" not in row}
     assert list(scores) == [3, 6]
     assert Checkpoints(halfway / "best").updates() == [min(scores, key=scores.get)]
-    assert list(halfway.glob("tensorboard/events*"))
+
+
+def test_tensorboard_shows_each_update_once_when_a_run_repeats_some(quick, run):
+    shutil.rmtree(run / "checkpoints/00000006")
+    assert main(["train", *quick, "--workdir", str(run), "--stop-after", "7"]) == 0
+    shown = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
+    assert [event.step for event in shown] == list(range(1, 8))
+    np.testing.assert_allclose(
+        [event.value for event in shown], [row["loss"] for row in logged(run) if "loss" in row], rtol=1e-6
+    )
 
 
 def test_export_writes_the_weights_asked_for_and_never_overwrites(run, tmp_path, capsys):
