@@ -63,6 +63,9 @@ def _their_jobs(sections: list[str], data: Path, weights: Path, checkout: Path) 
     for dataset, windows in UPDATES.items() if "updates" in sections else ():
         measure = partial(theirs.update_time, dataset, windows, data, weights, checkout)
         yield Job(f"update, {dataset}, {windows} windows, author", measure, _CPU_ONLY)
+    if "cpu" in sections:
+        measure = partial(theirs.step_time_on_two_cores, TABLE[0], data, weights, checkout)
+        yield Job(f"step, {TABLE[0]}, two cores, author", measure, _CPU_ONLY | {"CUDA_VISIBLE_DEVICES": ""})
 
 
 def main() -> None:

@@ -1,7 +1,6 @@
 """Times this project, through `rf.rollout`, `evaluate` and `train` themselves."""
 
 import json
-import os
 import statistics
 import tempfile
 from pathlib import Path
@@ -11,7 +10,7 @@ import jax
 import numpy as np
 
 import rigidformer_jax as rf
-from experiments.speed.turns import Result, Turn, median_seconds
+from experiments.speed.turns import Result, Turn, keep_to_two_cores, median_seconds
 from experiments.speed.workloads import WARMUP, Workload
 from rigidformer_jax import presets
 from rigidformer_jax.dynamics.unroll import scan
@@ -57,10 +56,7 @@ def step_time(
 
 
 def step_time_on_two_cores(workload: Workload, data: Path, weights: Path, turn: Turn) -> Result:
-    """Two physical cores if there are two: neighbouring CPU numbers may be the threads of one."""
-    cpus = sorted(os.sched_getaffinity(0))
-    cores = {Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text(): cpu for cpu in cpus}
-    os.sched_setaffinity(0, list(cores.values())[-2:] if len(cores) > 1 else cpus)
+    keep_to_two_cores()
     return step_time(workload, data, weights, "high", 16, None, turn)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import rigidformer_jax as rf
-from experiments.speed.turns import Result, Turn, median_seconds
+from experiments.speed.turns import Result, Turn, keep_to_two_cores, median_seconds
 from experiments.speed.workloads import WARMUP, Workload
 from porting.author import Author, author_batch, author_code
 from porting.parity.scenes import author_fields
@@ -50,7 +50,7 @@ def step_time(workload: Workload, data: Path, weights: Path, checkout: Path, tur
     """The difference between a longer and a shorter rollout, which leaves out the capture of the graph."""
     os.environ["RIGIDFORMER_CUDA_GRAPH"] = "1"
     scenes = workload.scenes(data)
-    short, extra = 6, 10 if len(scenes) > 1 else 200 if _DEVICE == "cuda" else 4
+    short, extra = 6, 10 if len(scenes) > 1 or _DEVICE == "cpu" else 200
     with _model(checkout, weights) as (_, model):
         batch = _batch(scenes)
         turn()
@@ -65,6 +65,12 @@ def step_time(workload: Workload, data: Path, weights: Path, checkout: Path, tur
 
         seconds(short)
         return {"ms": 1e3 * (seconds(short + extra) - seconds(short)) / extra} | _memory()
+
+
+def step_time_on_two_cores(workload: Workload, data: Path, weights: Path, checkout: Path, turn: Turn) -> Result:
+    keep_to_two_cores()
+    torch.set_num_threads(2)
+    return step_time(workload, data, weights, checkout, turn)
 
 
 def update_time(dataset: str, windows: int, data: Path, weights: Path, checkout: Path, turn: Turn) -> Result:

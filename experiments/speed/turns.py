@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 Result = dict[str, Any]
@@ -62,6 +63,13 @@ def run_jobs(jobs: Sequence[Job], *, at_once: int) -> Iterator[tuple[str, Result
             if result is None:
                 pipe.send(None)
             yield name, result or _receive(pipe) or {}
+
+
+def keep_to_two_cores() -> None:
+    """Two physical cores if there are two: neighbouring CPU numbers may be the threads of one."""
+    cpus = sorted(os.sched_getaffinity(0))
+    cores = {Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text(): cpu for cpu in cpus}
+    os.sched_setaffinity(0, list(cores.values())[-2:] if len(cores) > 1 else cpus)
 
 
 def median_seconds(work: Callable[[], object], repeats: int = 3) -> float:

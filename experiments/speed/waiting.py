@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -13,30 +14,42 @@ import rigidformer_jax as rf
 from experiments.speed.turns import Result, Turn
 
 
-def _twice(command: list[str], output_flag: str, folder: Path) -> Result:
+def _twice(command: list[str], output_flag: str, folder: Path, is_there: Callable[[Path], bool]) -> Result:
+    """The seconds from the program's start until its output `is_there`."""
     environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled")}
     result = {}
     for name in ("first_seconds", "cached_seconds"):
         start = time.perf_counter()
         program = [sys.executable, "-m", "rigidformer_jax", *command, output_flag, str(folder / name)]
-        subprocess.run(program, env=environment, check=True, capture_output=True)
-        result[name] = time.perf_counter() - start
+        with subprocess.Popen(program, env=environment, stdout=subprocess.DEVNULL) as process:
+            while not is_there(folder / name) and process.poll() is None:
+                time.sleep(0.02)
+            result[name] = time.perf_counter() - start
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, program)
     return result
 
 
 def first_rollout(data: Path, weights: Path, turn: Turn) -> Result:
-    """`predict` on MOVi-A's scene 72, from the program's start to its end."""
+    """`predict` on MOVi-A's scene 72, until its file is written."""
     with tempfile.TemporaryDirectory() as folder:
         scene = Path(folder, "scene.npz")
         fields = rf.open_dataset(data, "movi_a", split="test").window("movi_72", start=0, frames=4, stride=1)
         np.savez(scene, allow_pickle=False, **fields)
         turn()
-        return _twice(["predict", str(scene), "--weights", str(weights), "--frames", "100"], "--out", Path(folder))
+        command = ["predict", str(scene), "--weights", str(weights), "--frames", "100"]
+        return _twice(command, "--out", Path(folder), Path.exists)
 
 
 def first_update(preset: str, data: Path, turn: Turn) -> Result:
-    """`train --stop-after 1` with 32 windows, from the program's start to its end, and so with one checkpoint."""
+    """`train` with 32 windows, until it logs its first update. The run is long enough to need its second capacity."""
     command = ["train", "--config", preset, f"--config.data.dir={data}", "--config.training.batch_size=32"]
+    command += ["--config.run.log_every=1", "--stop-after", "100"]
     with tempfile.TemporaryDirectory() as folder:
         turn()
-        return _twice([*command, "--stop-after", "1"], "--workdir", Path(folder))
+        return _twice(command, "--workdir", Path(folder), _has_logged)
+
+
+def _has_logged(run: Path) -> bool:
+    log = run / "metrics.jsonl"
+    return log.exists() and log.stat().st_size > 0

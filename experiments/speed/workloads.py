@@ -51,7 +51,7 @@ class Grid:
     def scenes(self, data: Path) -> list[rf.Scene]:
         random, side = np.random.default_rng(0), math.ceil(self.bodies ** (1 / 3) - 1e-9)
         directions = random.normal(size=(self.points, 3))
-        ball = Mesh(0.5 * directions / np.linalg.norm(directions, axis=1, keepdims=True), np.empty((0, 3), np.int32))
+        ball = Mesh(0.5 * directions / np.linalg.norm(directions, axis=1, keepdims=True))
         start = 2.0 * np.stack(np.unravel_index(np.arange(self.bodies), (side,) * 3), axis=1) + [0, 0, 1]
         fall = 5 * (np.arange(WARMUP)[:, None, None] / 240) ** 2 * [0, 0, 1]
         turns = np.tile(Rotation.random(self.bodies, rng=random).as_quat(), (WARMUP, 1, 1))
