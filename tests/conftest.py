@@ -5,11 +5,21 @@ import hypothesis
 import jax
 import pytest
 
+import rigidformer_jax.jax_fixes  # noqa: F401  Some tests import flax.nnx first.
+
 # Compiling takes most of the suite's time, and without these optimisations it takes half as long.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+if jax.__version_info__[:2] == (0, 10):
+    # So does this version's older code generator, once more. A test of `predict` runs with none of these flags.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 hypothesis.settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that the workers end together."""
+    items.sort(key=lambda item: item.path.parent.name not in ("training", "dynamics"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,7 +4,7 @@ from tests import programs
 
 # A module imports only from its own layer and from those before it.
 LAYERS = [
-    *("errors", "files", "compiler_fix", "geometry", "scene", "model", "dynamics", "engines", "data", "weights"),
+    *("errors", "files", "jax_fixes", "geometry", "scene", "model", "dynamics", "engines", "data", "weights"),
     *("evaluation", "training", "viewing", "presets", "api", "demo", "cli", "train", "__main__", "__init__"),
 ]
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-import rigidformer_jax.compiler_fix  # noqa: F401  Every module that computes imports this one.
+import rigidformer_jax.jax_fixes  # noqa: F401  Every module that computes imports this one.
 from rigidformer_jax.geometry.arrays import Data
 
 UP = np.array([0.0, 0.0, 1.0], np.float32)

@@ -5,7 +5,7 @@ import pytest
 
 import rigidformer_jax as rf
 from rigidformer_jax.cli.main import main
-from tests import golden
+from tests import golden, programs
 from tests.models import converted, write_pth
 
 
@@ -33,6 +33,14 @@ def test_a_pth_file_gives_the_authors_rollout_with_poses_and_never_overwrites(fi
     assert predict(20) == 1
     assert "already exists" in capsys.readouterr().err
     np.testing.assert_equal(dict(np.load("out.npz")), result)
+
+
+def test_the_compilers_own_defaults_give_the_authors_rollout_too(fields, tmp_path):
+    np.savez("scene.npz", **fields)
+    arguments = ["predict", "scene.npz", "--weights", "model.pth", "--frames", 12, "--out", "out.npz"]
+    programs.finish(programs.start(["-m", "rigidformer_jax", *arguments], cwd=tmp_path, XLA_FLAGS=""))
+    expected = golden.case("expected_small", "trace")["rollout_positions"]
+    np.testing.assert_allclose(np.load("out.npz")["obj_positions"], expected, atol=1e-4)
 
 
 def put(name, index, value):

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import rigidformer_jax.compiler_fix  # noqa: F401
+import rigidformer_jax.jax_fixes  # noqa: F401
 
 
 def test_a_sum_that_jax_0_10_gets_wrong_is_right():
