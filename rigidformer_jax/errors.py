@@ -19,9 +19,19 @@ def naming(source: object) -> Iterator[None]:
         raise InputError(f"{source}: {error}" if source else str(error)) from None
 
 
+def check_format_version(version: int, known: int) -> None:
+    if version > known:
+        raise InputError(f"format version {version} is newer than {known}. Upgrade rigidformer-jax.")
+
+
+def install_line(extra: str) -> str:
+    """pip finds the extra in the installed copy, whether that came from a clone, a wheel or a URL."""
+    return f'pip install "rigidformer-jax[{extra}]"'
+
+
 def require(module: str, *, extra: str) -> ModuleType:
     """Imports an optional dependency, or says how to install it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise InputError(f'this needs {error.name}. In the project\'s folder, run: pip install ".[{extra}]"') from None
+        raise InputError(f"this needs {error.name}. Run: {install_line(extra)}") from None

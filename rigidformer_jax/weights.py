@@ -7,7 +7,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from rigidformer_jax.errors import InputError, naming
+from rigidformer_jax.errors import InputError, check_format_version, naming
 from rigidformer_jax.files import PathLike, atomic
 from rigidformer_jax.model.trained import Model, read_settings, settings_of
 
@@ -44,10 +44,7 @@ def load_weights(path: PathLike) -> Model:
 def _read(file: safetensors.safe_open) -> Model:
     try:
         about = json.loads((file.metadata() or {})[_KEY])
-        if about["format_version"] > FORMAT_VERSION:
-            raise InputError(
-                f"format version {about['format_version']} is newer than {FORMAT_VERSION}. Upgrade rigidformer-jax."
-            )
+        check_format_version(about["format_version"], FORMAT_VERSION)
         kind, config = read_settings(about["model"])
         trained_for = tuple(about["strides"]), float(about["frame_rate"]), str(about["source"])
     except (KeyError, TypeError, json.JSONDecodeError):

@@ -12,7 +12,7 @@ from typing import Any
 
 from rigidformer_jax.data.splits import SPLITS
 from rigidformer_jax.engines.movi import VARIANTS
-from rigidformer_jax.errors import InputError
+from rigidformer_jax.errors import InputError, check_format_version, naming
 from rigidformer_jax.files import sha256
 
 FORMAT_VERSION = 1
@@ -60,17 +60,15 @@ class Manifest:
             return cls(folder, {}, {})
         try:
             content = json.loads(path.read_bytes())
-            version = content.get("format_version", FORMAT_VERSION)
-            if version <= FORMAT_VERSION:
-                manifest = cls(folder, dict(content["configs"]), dict(content["files"]))
-                manifest._check()
-                return manifest
+            with naming(path):
+                check_format_version(content.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
+            manifest = cls(folder, dict(content["configs"]), dict(content["files"]))
+            manifest._check()
+        except InputError:
+            raise
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"{path} is damaged, or not a dataset's manifest ({error!r}).") from None
-        raise InputError(
-            f"{path} has format version {version}, and this program reads up to {FORMAT_VERSION}. "
-            "Upgrade rigidformer-jax."
-        )
+        return manifest
 
     def _check(self) -> None:
         for relative, entry in self.files.items():

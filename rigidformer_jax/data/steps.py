@@ -113,7 +113,7 @@ class StepSampler:
         self._shape = np.array([numbers[mesh] for mesh in of_body])
         self._size = np.concatenate([recording.size for recording in recordings])
         # A part takes the room of a tile, so capacities count them alike.
-        self.sizes = Sizes(self._tracks.bodies, TILE * self._part_counts[self._shape])
+        self.sizes = Sizes(self._tracks.bodies, TILE * self._part_counts[self._shape], paired=False)
 
         radii = np.split(library.radius[self._shape] * self._size, starts(self.sizes.bodies)[1:])
         moments = [_moments(index, *pair) for index, pair in enumerate(zip(recordings, radii, strict=True))]

@@ -22,7 +22,7 @@ class Tracks:
             )
         self.bodies = np.array([recording.num_bodies for recording in recordings])
         self.first_body = starts(self.bodies)
-        self.properties = np.concatenate([np.stack([r.mass, r.friction, r.restitution], -1) for r in recordings])
+        self.properties = np.concatenate([recording.properties for recording in recordings])
         self._poses = np.concatenate(
             [np.concatenate([r.positions, r.quaternions], -1).swapaxes(0, 1).reshape(-1, 7) for r in recordings]
         )

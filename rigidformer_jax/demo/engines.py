@@ -8,9 +8,10 @@ from rigidformer_jax.data.terminal import notify
 from rigidformer_jax.demo.scenes import DemoScene
 from rigidformer_jax.engines import bullet, bullet_run, newton_run
 from rigidformer_jax.engines.recording import Recording
+from rigidformer_jax.errors import install_line
 
 LABELS = {"newton": "Newton", "pybullet": "PyBullet"}
-INSTALL = 'In the project\'s folder, run: pip install ".[newton]"'
+INSTALL = f"To get one, run: {install_line('newton')}"
 
 
 class Simulation(NamedTuple):

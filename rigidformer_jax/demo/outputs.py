@@ -10,6 +10,7 @@ import numpy as np
 from rigidformer_jax.data.tables import PROPERTIES
 from rigidformer_jax.data.terminal import notify
 from rigidformer_jax.demo.comparison import Comparison
+from rigidformer_jax.errors import install_line
 from rigidformer_jax.evaluation.protocol import WARMUP
 from rigidformer_jax.evaluation.summary import about_weights
 from rigidformer_jax.model.trained import Model
@@ -60,5 +61,5 @@ def write_outputs(folder: Path, comparison: Comparison, model: Model) -> dict[st
     if importlib.util.find_spec("imageio_ffmpeg"):
         write_video(folder / "rollout.mp4", pictures)
     else:
-        notify('For rollout.mp4 too, run this in the project\'s folder: pip install ".[video]"')
+        notify(f"For rollout.mp4 too, run: {install_line('video')}")
     return summary

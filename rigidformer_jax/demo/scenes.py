@@ -12,11 +12,12 @@ from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.data.recording_files import read_recording
 from rigidformer_jax.data.tables import PROPERTIES
 from rigidformer_jax.engines import primitives
-from rigidformer_jax.engines.movi import FRAME_RATE, MATERIALS, Body
+from rigidformer_jax.engines.movi import MATERIALS, Body
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.engines.start import with_poses
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.geometry.mesh import Mesh
+from rigidformer_jax.scene.units import FRAME_RATE
 
 RECORDED = Path(__file__).with_name("recorded.npz")
 _SHAPES = ("cube", "sphere", "cylinder") * 2

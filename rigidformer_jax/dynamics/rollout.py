@@ -12,6 +12,7 @@ from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.model.precision import resolve
 from rigidformer_jax.model.trained import Model
 from rigidformer_jax.scene.batch import Batch, as_batch
+from rigidformer_jax.scene.capacity import Sizes
 from rigidformer_jax.scene.limits import MAX_ARRAY_BYTES, MAX_FRAMES, check_limit
 from rigidformer_jax.scene.packed import sizes_of
 from rigidformer_jax.scene.runs import starts
@@ -40,7 +41,7 @@ def rollout(
     batch = as_batch(batch)
     warmup_frames = _check(model, batch.scenes, num_frames, warmup_frames)
     paths: dict[int, tuple[Path, np.ndarray]] = {}
-    for indices in _shares(batch.scenes):
+    for indices in _shares(sizes_of(batch.scenes, paired=model.network.searches_points)):
         scenes = [batch.scenes[index] for index in indices]
         start, placement = model.pack(scenes, slice(warmup_frames - 2, warmup_frames))
         network = model.folded(bodies=len(start.layout.points))
@@ -76,10 +77,9 @@ def _check(model: Model, scenes: Sequence[Scene], num_frames: int, warmup_frames
     return int(warmup_frames)
 
 
-def _shares(scenes: Sequence[Scene]) -> Iterator[list[int]]:
+def _shares(sizes: Sizes) -> Iterator[list[int]]:
     """Sets of scenes that run together. Very unequal ones do not, since all would be padded to the largest."""
-    sizes = sizes_of(scenes)
-    tiles, pairs = (np.bincount(sizes.scene, count) for count in (sizes.tiles, sizes.tiles * sizes.partners))
+    tiles, pairs = sizes.scene_tiles, sizes.scene_pairs
     size_class = np.ceil(np.log2(np.maximum(sizes.bodies, 16)))
     for value in np.unique(size_class):
         members = np.flatnonzero(size_class == value)

@@ -18,6 +18,7 @@ from jaxtyping import Float, Float32
 
 from rigidformer_jax.engines.recording import GRAVITY
 from rigidformer_jax.errors import InputError, require
+from rigidformer_jax.scene.units import FLOOR_FRICTION, FLOOR_RESTITUTION
 
 # Bullet ignores this inertia, and uses that of the shape's bounding box.
 _URDF = """<robot name="body"><link name="base">
@@ -67,9 +68,9 @@ class BulletWorld:
     def __exit__(self, *exception: object) -> None:
         self._call("disconnect")
 
-    def add_floor(self, obj: bytes, *, size: float, friction: float, restitution: float) -> None:
-        floor = self._load(obj, size=size, fixed=True)
-        self._change(floor, lateralFriction=friction, restitution=restitution)
+    def add_floor(self, obj: bytes) -> None:
+        floor = self._load(obj, size=2.0, fixed=True)
+        self._change(floor, lateralFriction=FLOOR_FRICTION, restitution=FLOOR_RESTITUTION)
 
     def add_body(self, obj: bytes, *, size: float, mass: float, friction: float, restitution: float) -> int:
         body = self._load(obj, size=size, fixed=False)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 
 from rigidformer_jax.engines.bullet import BulletWorld
-from rigidformer_jax.engines.movi import FLOOR_FRICTION, FLOOR_RESTITUTION
 from rigidformer_jax.engines.primitives import slab
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.engines.start import STEP_RATE, convex_parts, start_velocities, with_poses
@@ -22,7 +21,7 @@ def simulate(scene: Recording, meshes: Mapping[str, Mesh], frames: int) -> Recor
     objs = {shape: format_obj(mesh, groups=pieces(mesh.faces)) for shape, mesh in solids.items()}
     velocities, spins = start_velocities(scene)
     with BulletWorld(step_rate=frame_rate * math.ceil(STEP_RATE / frame_rate)) as world:
-        world.add_floor(format_obj(slab()), size=2.0, friction=FLOOR_FRICTION, restitution=FLOOR_RESTITUTION)
+        world.add_floor(format_obj(slab()))
         for index, shape in enumerate(scene.shape):
             body = world.add_body(
                 objs[shape],

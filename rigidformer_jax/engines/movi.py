@@ -13,13 +13,13 @@ from jaxtyping import Float32
 
 from rigidformer_jax.engines.bullet import BulletWorld
 from rigidformer_jax.engines.kubasic import ASSETS, FLOOR
-from rigidformer_jax.engines.recording import Recording, rotation_matrix
+from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError
-from rigidformer_jax.scene.units import FRAME_RATE
+from rigidformer_jax.geometry.quaternions import rotation_matrix
+from rigidformer_jax.scene.units import FLOOR_FRICTION, FLOOR_RESTITUTION, FRAME_RATE
 
 NUM_FRAMES = 480
 MIN_BODIES, MAX_BODIES = 3, 10
-FLOOR_FRICTION, FLOOR_RESTITUTION = 0.3, 0.5
 _SMALL, _LARGE = 0.7, 1.4
 _PLACEMENT_TRIALS = 100
 
@@ -93,7 +93,7 @@ def populate(world: BulletWorld, variant: Variant, objs: Mapping[str, bytes], se
     """Puts a scene's start into an empty world. Drawing needs the world, since a pose that overlaps is drawn again."""
     random = np.random.RandomState(seed)
     random.random_sample(variant.render_draws)
-    world.add_floor(objs[FLOOR], size=2.0, friction=FLOOR_FRICTION, restitution=FLOOR_RESTITUTION)
+    world.add_floor(objs[FLOOR])
     bodies = []
     for _ in range(random.randint(MIN_BODIES, MAX_BODIES + 1)):
         body = _draw_body(random, variant)

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rigidformer_jax.engines.movi import FLOOR_FRICTION, FLOOR_RESTITUTION
 from rigidformer_jax.engines.recording import GRAVITY, Recording
 from rigidformer_jax.engines.start import STEP_RATE, convex_parts, start_velocities, with_poses
 from rigidformer_jax.errors import InputError, require
 from rigidformer_jax.geometry.mesh import Mesh
+from rigidformer_jax.scene.units import FLOOR_FRICTION, FLOOR_RESTITUTION
 
 _ITERATIONS = 4
 # In metres. Bullet keeps this margin around each shape.

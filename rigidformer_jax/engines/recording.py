@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Float, Float32, Float64
+from jaxtyping import Float32, Float64
 
 from rigidformer_jax.geometry.mesh import Mesh
+from rigidformer_jax.geometry.quaternions import rotation_matrix
 from rigidformer_jax.scene import units
 
 GRAVITY = (0.0, 0.0, -units.GRAVITY)
@@ -45,6 +46,11 @@ class Recording:
     def num_bodies(self) -> int:
         return self.positions.shape[1]
 
+    @property
+    def properties(self) -> Float64[np.ndarray, "bodies 3"]:
+        """Mass, friction and restitution, as the networks take them."""
+        return np.stack([self.mass, self.friction, self.restitution], axis=-1)
+
     def unscaled_points(self, body: int, mesh: Mesh, frames: Sequence[int]) -> Float32[np.ndarray, "frames n 3"]:
         """The posed vertices without `size`. Their float32 rounding decides the ties of the author's point order."""
         rotation = rotation_matrix(self.quaternions[list(frames), body])
@@ -54,15 +60,3 @@ class Recording:
         """The model's input, rounded twice as the author's is."""
         origin = self.positions[list(frames), body, None].astype(np.float64)
         return (origin + self.size[body] * (self.unscaled_points(body, mesh, frames) - origin)).astype(np.float32)
-
-
-def rotation_matrix(wxyz: Float[np.ndarray, "*batch 4"]) -> Float64[np.ndarray, "*batch 3 3"]:
-    """The rotation of a quaternion of any length, in float64."""
-    wxyz = wxyz.astype(np.float64)
-    w, x, y, z = np.moveaxis(wxyz / np.linalg.norm(wxyz, axis=-1, keepdims=True), -1, 0)
-    rows = [
-        [1 - 2 * (y * y + z * z), 2 * (x * y - z * w), 2 * (x * z + y * w)],
-        [2 * (x * y + z * w), 1 - 2 * (x * x + z * z), 2 * (y * z - x * w)],
-        [2 * (x * z - y * w), 2 * (y * z + x * w), 1 - 2 * (x * x + y * y)],
-    ]
-    return np.moveaxis(np.array(rows), (0, 1), (-2, -1))

@@ -8,18 +8,19 @@ from jaxtyping import Float
 from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.engines.bullet import BulletWorld
-from rigidformer_jax.engines.movi import FLOOR_FRICTION, FLOOR_RESTITUTION, FRAME_RATE, NUM_FRAMES
+from rigidformer_jax.engines.movi import NUM_FRAMES
 from rigidformer_jax.engines.primitives import slab
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.engines.shapes import STACKABLE, varied_meshes
+from rigidformer_jax.engines.start import STEP_RATE
 from rigidformer_jax.geometry.mesh import format_obj
 from rigidformer_jax.geometry.pieces import pieces
 from rigidformer_jax.geometry.solid import solid_of_mesh
+from rigidformer_jax.scene.units import FLOOR_FRICTION, FLOOR_RESTITUTION, FRAME_RATE
 
 NAME = "varied"
 SIZES, FRICTIONS, RESTITUTIONS = (0.1, 3.0), (0.1, 1.0), (0.0, 0.9)
 _SEED_OFFSET = 10_000  # keeps these scenes' seeds clear of the benchmark's
-_STEP_RATE = 2400
 _FLOOR = "slab"  # not KuBasic's name, so that one folder can hold both
 _GAP = 0.0021  # Bullet keeps a margin of 1 mm around each of two bodies in contact.
 
@@ -120,8 +121,8 @@ def simulate_varied(objs: Mapping[str, bytes], number: int) -> Recording:
     """Scene `<kind>_<seed>`, for the split lists' `number`."""
     seed = _SEED_OFFSET + number
     kind = _KINDS[seed % len(_KINDS)]
-    with BulletWorld(step_rate=_STEP_RATE) as world:
-        world.add_floor(objs[_FLOOR], size=2.0, friction=FLOOR_FRICTION, restitution=FLOOR_RESTITUTION)
+    with BulletWorld(step_rate=STEP_RATE) as world:
+        world.add_floor(objs[_FLOOR])
         builder = _Builder(world, objs, seed)
         kind(builder)
         motion = world.record(frames=NUM_FRAMES, frame_rate=FRAME_RATE)
@@ -131,7 +132,7 @@ def simulate_varied(objs: Mapping[str, bytes], number: int) -> Recording:
         shape=tuple(body["shape"] for body in builder.bodies),
         frame_rate=FRAME_RATE,
         seed=seed,
-        step_rate=_STEP_RATE,
+        step_rate=STEP_RATE,
         floor_friction=FLOOR_FRICTION,
         floor_restitution=FLOOR_RESTITUTION,
         **columns,  # type: ignore[arg-type]

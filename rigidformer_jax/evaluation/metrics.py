@@ -4,8 +4,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from rigidformer_jax.evaluation.protocol import Poses
-
-_CONJUGATE = np.array([1.0, -1.0, -1.0, -1.0])
+from rigidformer_jax.geometry.quaternions import conjugate, product
+from rigidformer_jax.scene.runs import starts
 
 
 def scene_errors(
@@ -36,23 +36,7 @@ def angle_between(first: Float[np.ndarray, "*batch 4"], second: Float[np.ndarray
     return np.degrees(2 * np.arctan2(sine, np.abs(turn[..., 0])))
 
 
-def conjugate(wxyz: Float[np.ndarray, "*batch 4"]) -> Float[np.ndarray, "*batch 4"]:
-    return wxyz * _CONJUGATE
-
-
-def product(first: Float[np.ndarray, "*#batch 4"], second: Float[np.ndarray, "*#batch 4"]) -> np.ndarray:
-    """The rotation `second` followed by `first`. Unlike SciPy's, it lets the NaN after a scene's end pass through."""
-    (a, b, c, d), (w, x, y, z) = np.moveaxis(first, -1, 0), np.moveaxis(second, -1, 0)
-    parts = (
-        a * w - b * x - c * y - d * z,
-        a * x + b * w + c * z - d * y,
-        a * y - b * z + c * w + d * x,
-        a * z + b * y - c * x + d * w,
-    )
-    return np.moveaxis(np.stack(parts), 0, -1)
-
-
 def _scene_means(
     values: Float[np.ndarray, "entries bodies"], bodies: Int[np.ndarray, " scenes"]
 ) -> Float[np.ndarray, "entries scenes"]:
-    return np.add.reduceat(values, np.cumsum(bodies) - bodies, axis=1) / bodies
+    return np.add.reduceat(values, starts(bodies), axis=1) / bodies

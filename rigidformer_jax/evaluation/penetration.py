@@ -13,10 +13,11 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy.spatial.distance import cdist
 
-from rigidformer_jax.engines.recording import Recording, rotation_matrix
+from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.evaluation.convex import Convex, overlap_depth
 from rigidformer_jax.evaluation.protocol import Poses
 from rigidformer_jax.evaluation.solids import Solid
+from rigidformer_jax.geometry.quaternions import rotation_matrix
 
 # The overlap along any direction is an upper bound on the depth. These 13 rule out most pairs of parts at once.
 _AXES = np.array([axis for axis in itertools.product((-1.0, 0.0, 1.0), repeat=3) if axis > (0, 0, 0)])

@@ -9,9 +9,9 @@ from scipy.spatial.transform import Rotation
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.dynamics.rollout import Diverged, rollout
 from rigidformer_jax.dynamics.trajectory import Trajectory
-from rigidformer_jax.engines.recording import GRAVITY, rotation_matrix
-from rigidformer_jax.evaluation.metrics import conjugate, product
+from rigidformer_jax.engines.recording import GRAVITY
 from rigidformer_jax.evaluation.protocol import Poses, Trial
+from rigidformer_jax.geometry.quaternions import conjugate, product, rotation_matrix
 from rigidformer_jax.geometry.solid import solid_of_mesh
 from rigidformer_jax.model.trained import Model
 from rigidformer_jax.scene.batch import Batch, as_batch
@@ -36,7 +36,7 @@ def _scenes(dataset: Dataset, index: int, trials: Sequence[Trial]) -> Iterator[S
     origin, turn = recording.positions[frames].astype(np.float64), rotation_matrix(recording.quaternions[frames])
     shapes = zip(recording.shape, recording.size, strict=True)
     solids = [solid_of_mesh(dataset.meshes[shape]).scaled(size) for shape, size in shapes]
-    properties = np.stack([recording.mass, recording.friction, recording.restitution], axis=-1)
+    properties = recording.properties
     given = slice(0, 0)
     for trial in trials:
         given = slice(given.stop, given.stop + trial.warmup)

@@ -8,6 +8,7 @@ from rigidformer_jax.evaluation.concave import ClosedSurface
 from rigidformer_jax.evaluation.convex import Convex
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.geometry.pieces import is_closed, pieces
+from rigidformer_jax.scene.runs import starts
 
 # A piece is convex if it departs from its hull by no more than this share of its width and of its area.
 _CONVEX_TOLERANCE = 1e-3
@@ -39,7 +40,7 @@ class Solid:
         # All parts' corners in one list, and a sphere around each part.
         counts = np.array([len(hull.corners) for hull in self.hulls] + [3] * len(self.triangles), dtype=int)
         self.corners = np.concatenate([*(hull.corners for hull in self.hulls), self.triangles.reshape(-1, 3)])
-        self.starts = np.cumsum(counts) - counts
+        self.starts = starts(counts)
         self.centres = np.add.reduceat(self.corners, self.starts) / counts[:, None]
         distances = np.linalg.norm(self.corners - self.centres.repeat(counts, axis=0), axis=1)
         self.radii = np.maximum.reduceat(distances, self.starts)

@@ -20,7 +20,7 @@ class Mesh:
     """Vertices in the body's own frame, and zero-based triangles. A point cloud has no triangles."""
 
     vertices: Float64[np.ndarray, "n 3"]
-    faces: Int32[np.ndarray, "f 3"]
+    faces: Int32[np.ndarray, "f 3"] = dataclasses.field(default_factory=lambda: np.empty((0, 3), np.int32))
 
     @property
     def digest(self) -> str:

@@ -25,6 +25,7 @@ class Network(nnx.Module):
 
     kind: ClassVar[str]
     config_type: ClassVar[type]
+    searches_points: ClassVar[bool]  # for their nearest, which takes `Layout.pairs`
 
     def __init__(self, config: Any, rng: np.random.Generator | None = None) -> None:
         """Draws starting weights from `rng`. Without one they are placeholders."""

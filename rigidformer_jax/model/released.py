@@ -28,6 +28,7 @@ class Context(NamedTuple):
 class RigidFormer(Network):
     kind = "released"
     config_type = NetworkConfig
+    searches_points = True
 
     def __init__(self, config: NetworkConfig, rng: Rng = None) -> None:
         super().__init__(config)

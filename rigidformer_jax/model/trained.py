@@ -68,7 +68,7 @@ class Model:
         self.network.check(scene)
 
     def pack(self, scenes: Sequence[Scene], frames: slice) -> tuple[PackedFrames, Placement]:
-        packed, placement = pack(scenes, frames)
+        packed, placement = pack(scenes, frames, paired=self.network.searches_points)
         return packed._replace(solids=self.network.solids(scenes, placement)), placement
 
     def check_timing(self, stride: int, frame_rate: float) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from rigidformer_jax.errors import InputError, naming
+from rigidformer_jax.errors import InputError, check_format_version, naming
 from rigidformer_jax.scene.body import make_body, point_order
 from rigidformer_jax.scene.checks import ANCHORS, as_array, check_finite, check_shape, shaped
 from rigidformer_jax.scene.scene import Scene, check_size, check_timing, rotations_from_wxyz
@@ -72,11 +72,9 @@ def _read(batch: Mapping[str, Any]) -> Batch:
 
 def _fields(batch: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """The fields that are present, each with its full shape."""
-    if (
-        "format_version" in batch
-        and (version := shaped(batch["format_version"], (), "format_version")) > FORMAT_VERSION
-    ):
-        raise InputError(f"format version {version} is newer than {FORMAT_VERSION}. Upgrade rigidformer-jax.")
+    check_format_version(
+        shaped(batch.get("format_version", FORMAT_VERSION), (), "format_version").item(), FORMAT_VERSION
+    )
     if missing := [name for name in _REQUIRED if name not in batch]:
         raise InputError(f"{', '.join(missing)} missing. A scene needs {', '.join(_REQUIRED)}.")
     positions = as_array(batch["obj_positions"], "obj_positions")

@@ -23,6 +23,7 @@ class Sizes(NamedTuple):
 
     bodies: Int[np.ndarray, " scenes"]  # 0 for a place that holds no scene
     points: Int[np.ndarray, " bodies"]  # scene after scene
+    paired: bool = True  # whether points search the other bodies' points, and so need pairs of tiles
 
     @property
     def tiles(self) -> Int[np.ndarray, " bodies"]:
@@ -34,12 +35,22 @@ class Sizes(NamedTuple):
 
     @property
     def partners(self) -> Int[np.ndarray, " bodies"]:
-        """How many tiles the other bodies of a body's scene have."""
-        return np.bincount(self.scene, self.tiles).astype(int)[self.scene] - self.tiles
+        """How many tiles each tile of a body searches: those of the other bodies of its scene."""
+        return self.paired * (self.scene_tiles[self.scene] - self.tiles)
+
+    @property
+    def scene_tiles(self) -> Int[np.ndarray, " scenes"]:
+        return np.bincount(self.scene, self.tiles).astype(int)
+
+    @property
+    def scene_pairs(self) -> Int[np.ndarray, " scenes"]:
+        return np.bincount(self.scene, self.tiles * self.partners).astype(int)
 
     def take(self, scenes: Int[np.ndarray, " taken"]) -> "Sizes":
         counts = self.bodies[scenes]
-        return Sizes(counts, self.points[np.repeat(starts(self.bodies)[scenes], counts) + counting(counts)])
+        return Sizes(
+            counts, self.points[np.repeat(starts(self.bodies)[scenes], counts) + counting(counts)], self.paired
+        )
 
 
 class Capacity(NamedTuple):
@@ -100,6 +111,11 @@ def round_up(length: int, steps_per_octave: int) -> int:
 
 def shared_capacity(sizes: Sizes) -> Capacity:
     """A capacity for these scenes, rounded so that others of similar size get the same one."""
+    capacity = _rounded(sizes)
+    return capacity if sizes.paired else capacity._replace(partners=1, pairs=1)
+
+
+def _rounded(sizes: Sizes) -> Capacity:
     groups, scenes_per_group = grouping(round_up(len(sizes.bodies), 8), sizes.bodies.mean())
     need = needed(sizes, groups, scenes_per_group)
     slots = round_up(need.slots, 8) if groups > 1 else -(-round_up(need.slots, 8) // 8) * 8

@@ -32,7 +32,7 @@ class Layout(NamedTuple):
     tiles: Int[Data, "O t"]
     owner: Int[Data, " K"]
     rank: Int[Data, "K P"]  # of each place's point; past every count for a spare place
-    alone: Bool[Data, " K"]  # whether the tile's scene has no other body
+    alone: Bool[Data, " K"]  # whether the tile has no partners
     pairs: TilePairs
 
     @classmethod

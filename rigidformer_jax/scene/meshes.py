@@ -22,7 +22,7 @@ def as_mesh(mesh: PathLike | Mesh | Any) -> Mesh:
         return mesh
     if is_file(mesh):
         return read_mesh(mesh)
-    return Mesh(shaped(mesh, (None, 3), "its array of vertices").astype(np.float64), np.empty((0, 3), np.int32))
+    return Mesh(shaped(mesh, (None, 3), "its array of vertices").astype(np.float64))
 
 
 def sized_vertices(mesh: Mesh, size: float, max_points: int | None) -> Float[np.ndarray, "points 3"]:

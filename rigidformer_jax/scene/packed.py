@@ -51,9 +51,9 @@ class PackedFrames(NamedTuple):
         return Bodies.of(self.layout, self.properties, self.reference, self.frames[1], self.solids), self.frames
 
 
-def sizes_of(scenes: Sequence[Scene]) -> Sizes:
+def sizes_of(scenes: Sequence[Scene], *, paired: bool) -> Sizes:
     points = [len(body.order) for scene in scenes for body in scene.bodies]
-    return Sizes(np.array([len(scene.bodies) for scene in scenes], int), np.array(points, int))
+    return Sizes(np.array([len(scene.bodies) for scene in scenes], int), np.array(points, int), paired)
 
 
 def origin_of(scene: Scene) -> Float[np.ndarray, "3"]:
@@ -66,10 +66,10 @@ def origin_of(scene: Scene) -> Float[np.ndarray, "3"]:
 
 
 def pack(
-    scenes: Sequence[Scene], frames: slice = slice(None), capacity: Capacity | None = None
+    scenes: Sequence[Scene], frames: slice = slice(None), capacity: Capacity | None = None, *, paired: bool = True
 ) -> tuple[PackedFrames, Placement]:
     """Packs these frames of the scenes, each moved to its `origin_of`."""
-    sizes = sizes_of(scenes)
+    sizes = sizes_of(scenes, paired=paired)
     placement = place(sizes, np.array([scene.stride for scene in scenes], int), capacity or shared_capacity(sizes))
     points = []
     for scene in scenes:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Float
-from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.files import PathLike
 from rigidformer_jax.geometry.mesh import Mesh
+from rigidformer_jax.geometry.quaternions import rotation_matrix
 from rigidformer_jax.geometry.solid import solid_of_mesh
 from rigidformer_jax.scene.body import Body, make_body
 from rigidformer_jax.scene.checks import as_array, check_finite, shaped
@@ -151,7 +151,7 @@ def rotations_from_wxyz(wxyz: Float[np.ndarray, "... 4"]) -> Float[np.ndarray, "
     if wrong.any():
         first = tuple(np.argwhere(wrong)[0])
         raise InputError(f"body {first[-1]}: its quaternion {wxyz[first].tolist()} does not have unit length.")
-    return Rotation.from_quat(wxyz.reshape(-1, 4), scalar_first=True).as_matrix().reshape(*wxyz.shape[:-1], 3, 3)
+    return rotation_matrix(wxyz)
 
 
 def _each(value: Any, count: int, name: str) -> Float[np.ndarray, " bodies"]:

@@ -32,15 +32,14 @@ def plan_capacities(sampler: Sampler, *, devices: int, most: int) -> list[Capaci
     """At most `most` capacities for one device's share, smallest first. The last holds any batch."""
     sizes, windows = sampler.sizes, -(-sampler.batch_size // devices)
     groups, per_group = grouping(windows, sizes.bodies.mean())
-    tiles, pairs = (np.bincount(sizes.scene, count) for count in (sizes.tiles, sizes.tiles * sizes.partners))
     worst = Capacity(
         groups,
         per_group,
         slots=per_group * int(sizes.bodies.max()),
-        tiles=windows * int(tiles.max()),
+        tiles=windows * int(sizes.scene_tiles.max()),
         tiles_per_body=int(sizes.tiles.max()),
         partners=max(1, int(sizes.partners.max())),
-        pairs=max(1, windows * int(pairs.max())),
+        pairs=max(1, windows * int(sizes.scene_pairs.max())),
     )
     if most == 1:
         return [worst.aligned()]

@@ -17,7 +17,7 @@ from rigidformer_jax.training.update import State, Trainer, Windows
 
 _AXIS = "devices"
 # Without the first, the compiler picks kernels by timing them, and a continued run could round differently.
-_GPU_OPTIONS = {"xla_gpu_deterministic_ops": True, "xla_gpu_enable_triton_gemm": False}
+_GPU_OPTIONS: dict[str, str | bool] = {"xla_gpu_deterministic_ops": True, "xla_gpu_enable_triton_gemm": False}
 
 
 class Report(NamedTuple):
@@ -71,7 +71,8 @@ class Devices:
         self.local = [index for index, device in enumerate(devices) if device.process_index == jax.process_index()]
         mesh = Mesh(np.array(devices), (_AXIS,))
         self._everywhere, self._shared_out = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ((), (_AXIS,)))
-        self._state_shapes = jax.tree.map(lambda x: x.update(sharding=self._everywhere), trainer.state_shapes)
+        # With several hosts, pmap lowers only for real arrays. These take no memory.
+        self._placeholder = jax.tree.map(lambda x: np.broadcast_to(x.dtype.type(0), x.shape), trainer.state_shapes)
         self._metric_names: list[str] = []
 
         def update(state: State, windows: Windows, stop: Array) -> tuple[State, Array]:
@@ -96,7 +97,7 @@ class Devices:
     def lower(self, share: Windows) -> jax.stages.Lowered:
         """`(state, windows, stop) -> (state, report)` for shares shaped like this one."""
         stacked = jax.tree.map(lambda x: np.stack([x] * len(self.local)), (share, np.int32(0)))
-        return self._update.lower(self._state_shapes, *stacked)
+        return self._update.lower(self._placeholder, *stacked)
 
     def read(self, report: Float[Array, " values"]) -> Report:
         """Waits for the update that made `report`."""

@@ -9,7 +9,7 @@ from typing import Any
 import filelock
 from flax.traverse_util import flatten_dict
 
-from rigidformer_jax.errors import InputError
+from rigidformer_jax.errors import InputError, check_format_version, naming
 from rigidformer_jax.files import atomic
 from rigidformer_jax.training.checkpoints import Checkpoints
 
@@ -38,10 +38,8 @@ class RunFolder:
             version = int(description["format_version"])
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{self._description} is damaged, or not that of a run.") from None
-        if version > FORMAT_VERSION:
-            raise InputError(
-                f"{self.path}: format version {version} is newer than {FORMAT_VERSION}. Upgrade rigidformer-jax."
-            )
+        with naming(self.path):
+            check_format_version(version, FORMAT_VERSION)
         return description
 
     def best_update(self) -> int | None:

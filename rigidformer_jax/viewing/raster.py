@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from rigidformer_jax.scene.runs import counting
+
 _INDEX_BITS = 32
 
 
@@ -60,4 +62,4 @@ def _pixels_between(
     first, stop = (np.clip(np.ceil(edge - 0.5), 0, size).astype(int) for edge in (lows, highs))
     counts = np.maximum(stop - first, 0)
     interval = np.repeat(np.arange(len(counts)), counts)
-    return interval, np.arange(counts.sum()) + (first - np.cumsum(counts) + counts)[interval]
+    return interval, first[interval] + counting(counts)

@@ -66,7 +66,7 @@ def _shape(body: Body, frame: int, mesh: PathLike | Mesh | None) -> Mesh:
     """The body's points in its own frame. A mesh only lends its faces, so its scale and origin do not matter."""
     points = (body.rigid_points[frame] - body.positions[frame]) @ body.rotations[frame]
     if mesh is None:
-        return Mesh(points, np.empty((0, 3), np.int32))
+        return Mesh(points)
     mesh = mesh if isinstance(mesh, Mesh) else read_mesh(mesh)
     if len(mesh.vertices) != len(points):
         raise InputError(

@@ -6,8 +6,8 @@ import numpy as np
 from jaxtyping import Float, Int, UInt8
 from PIL import Image, ImageFilter
 
-from rigidformer_jax.engines.recording import rotation_matrix
 from rigidformer_jax.geometry.mesh import Mesh
+from rigidformer_jax.geometry.quaternions import rotation_matrix
 from rigidformer_jax.viewing.clip import Clip, Track, colour_of
 from rigidformer_jax.viewing.raster import Camera, nearest_triangles
 

@@ -142,7 +142,7 @@ def test_a_corrupt_foreign_or_missing_file_is_named(tmp_path, relative):
 )
 def test_a_bad_manifest_is_named(tmp_path, manifest, cause):
     (tmp_path / "manifest.json").write_text(manifest)
-    with pytest.raises(InputError, match=f"manifest.json .*{cause}"):
+    with pytest.raises(InputError, match=f"manifest.json.*{cause}"):
         open_dataset(tmp_path, split="test")
 
 

@@ -64,7 +64,7 @@ def test_the_plain_install_runs_twice(demo, without, capsys):
     first = snapshot(Path("outputs/demo"))
     assert demo("--seed 1") == 0
     assert set(first) == FILES and snapshot(Path("outputs/demo")) == first
-    assert 'pip install ".[video]"' in capsys.readouterr().err
+    assert 'pip install "rigidformer-jax[video]"' in capsys.readouterr().err
     (summary, arrays), (_, other) = read("outputs/demo"), read("outputs/demo-2")
     assert list(summary["centre_errors"]) == ["model_vs_pybullet"]
     # The recording that ships must be of this very scene.
@@ -101,8 +101,8 @@ def test_objects_of_a_datasets_scene(demo, without):
 @pytest.mark.parametrize(
     ("flags", "missing", "cause"),
     [
-        ("--engine newton", "newton", 'pip install ".[newton]"'),
-        ("--engine pybullet", "pybullet", 'pip install ".[pybullet]"'),
+        ("--engine newton", "newton", 'pip install "rigidformer-jax[newton]"'),
+        ("--engine pybullet", "pybullet", 'pip install "rigidformer-jax[pybullet]"'),
         ("--seed 3", "newton pybullet", "--seed needs a physics engine"),
         ("--frames 200", "newton pybullet", "only 101 frames at stride 5"),
         ("--frames 4", "", "include the 4 that the model is given"),

@@ -15,6 +15,6 @@ def test_points_are_rounded_as_the_authors_are():
         quaternions=golden["posed_quaternion"][None, None],
         size=golden["posed_size"][None],
     )
-    mesh = Mesh(golden["posed_mesh"], np.empty((0, 3), np.int32))
+    mesh = Mesh(golden["posed_mesh"])
     np.testing.assert_array_equal(recording.unscaled_points(0, mesh, [0])[0], golden["posed_points"], strict=True)
     np.testing.assert_array_equal(recording.world_points(0, mesh, [0])[0], golden["posed_world"], strict=True)

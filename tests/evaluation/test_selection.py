@@ -50,7 +50,7 @@ def test_divergence_is_infinitely_bad(small_model, dataset_of):
 
 def test_collinear_anchors_do_not_stop_training(small_model, dataset_of):
     needle = np.concatenate([np.linspace(-1, 1, 9)[:, None] * [1, 0, 0], [[0, 0.02, 0], [0, 0, 0.02]]])
-    meshes = MESHES | {"needle": Mesh(needle, np.empty((0, 3), np.int32))}
+    meshes = MESHES | {"needle": Mesh(needle)}
     assert selection_score(small_model, dataset_of(falling(1, shape=("needle", "cube")), meshes=meshes)) > 0
 
 

@@ -51,3 +51,13 @@ def test_a_tile_searches_exactly_the_other_bodies_of_its_scene(batch):
 def test_scenes_of_similar_size_share_a_capacity():
     assert len({shared_capacity(sizes_of([[51] + [64] * others])) for others in range(8)}) == 1
     assert shared_capacity(sizes_of([[1142, 908, 64, 647]])) == shared_capacity(sizes_of([[682] * 3 + [523, 51]]))
+
+
+@given(BATCHES)
+def test_a_network_that_searches_no_points_gets_the_same_layout_without_pairs(batch):
+    paired, unpaired = (
+        place(sizes, np.ones(len(batch), int), shared_capacity(sizes)).layout
+        for sizes in (sizes_of(batch), sizes_of(batch)._replace(paired=False))
+    )
+    assert unpaired.pairs.query.size == 1
+    np.testing.assert_equal(*(tuple(each._replace(pairs=None, alone=None)) for each in (paired, unpaired)))

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -5,6 +7,7 @@ import rigidformer_jax as rf
 from rigidformer_jax import presets
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.scene.capacity import needed
+from rigidformer_jax.training import feed as feed_module
 from rigidformer_jax.training.capacities import plan_capacities, shares
 from rigidformer_jax.training.recipe import make_sampler
 from tests import recordings
@@ -12,7 +15,7 @@ from tests import recordings
 
 @pytest.fixture(scope="module")
 def sampler(tmp_path_factory):
-    cloud = Mesh(np.random.default_rng(0).normal(size=(300, 3)), np.empty((0, 3), np.int32))
+    cloud = Mesh(np.random.default_rng(0).normal(size=(300, 3)))
     shapes = [("cube", "cloud", "sphere", "cloud", "cloud", "cube")[: 1 + seed % 6] for seed in range(12)]
     scenes = {"train": [recordings.falling(seed, shape=shape, frames=200) for seed, shape in enumerate(shapes)]}
     meshes = recordings.MESHES | {"cloud": cloud}
@@ -38,3 +41,16 @@ def test_shares_of_an_uneven_batch_are_the_same_windows(sampler):
     parts = shares(draw, 4)
     assert [len(part.scene) for part in parts] == [32, 32, 31, 31]
     np.testing.assert_equal([np.concatenate(field) for field in zip(*parts, strict=True)], list(draw))
+
+
+@pytest.mark.parametrize("updates", [range(1), range(60)], ids=["one update", "many"])
+def test_a_run_compiles_once_each_capacity_that_it_needs_and_no_other(sampler, updates, monkeypatch):
+    monkeypatch.setattr(feed_module, "compile_update", lambda tiles: tiles)
+    devices = mock.Mock(count=4, local=[0])
+    lowered = []
+    devices.lower = lambda share: lowered.append(share) or len(share.shapes)
+    feed = feed_module.Feed(sampler, plan_capacities(sampler, devices=4, most=3), devices, updates)
+    feed.wait_until_ready()
+    used = {capacity for capacity, _ in feed.batches()}
+    assert all(feed.program(capacity) == capacity.tiles for capacity in used)
+    assert len(lowered) == len(used) == min(len(updates), 2)

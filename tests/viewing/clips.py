@@ -20,7 +20,7 @@ def small_clip(title="A clip", *, frames=5, true_frames=5):
     fallen[:, 0, 2] = np.linspace(2.5, 0.5, frames)
     return Clip(
         title=title,
-        shapes=(primitives.cube(), Mesh(1.5 * primitives.sphere().vertices, np.empty((0, 3), np.int32))),
+        shapes=(primitives.cube(), Mesh(1.5 * primitives.sphere().vertices)),
         prediction=Track("Guess", positions, quaternions),
         truth=Track("Fact", fallen[:true_frames], quaternions[:true_frames]),
         warmup_frames=2,

@@ -51,5 +51,5 @@ def test_the_video_holds_the_pictures(pictures, tmp_path):
 
 def test_a_video_without_its_extra_gives_the_install_line(pictures, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "imageio_ffmpeg", None)
-    with pytest.raises(InputError, match=r'pip install "\.\[video\]"'):
+    with pytest.raises(InputError, match=r'pip install "rigidformer-jax\[video\]"'):
         write_video(tmp_path / "video.mp4", pictures)

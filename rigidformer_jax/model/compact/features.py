@@ -16,6 +16,7 @@ from rigidformer_jax.model.compact.contacts import FLOOR_CONTACTS, Contacts
 from rigidformer_jax.model.compact.flight import State, uniform_inertia
 from rigidformer_jax.model.compact.partners import Partners
 from rigidformer_jax.scene.solids import Shapes
+from rigidformer_jax.scene.units import FLOOR_FRICTION, FLOOR_RESTITUTION
 
 FEATURES = 72
 FEEDBACK = 8
@@ -132,7 +133,7 @@ def contact_features(
     setting = [2 * share - 1, is_floor, jnp.log(stride) - 1, stride / 5 - 1, local(jnp.asarray(UP))]
 
     radii = both(shapes.radius[:, None] + 1e-6, 1.0)
-    materials = both(properties[:, 1:], (0.3, 0.5))
+    materials = both(properties[:, 1:], (FLOOR_FRICTION, FLOOR_RESTITUTION))
     bodies = [4 * (materials[0] * materials[1] - 0.3)]
     arms = contacts.arm, contacts.partner_arm
     for arm, radius, material, spin, numbers in zip(

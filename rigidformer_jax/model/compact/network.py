@@ -74,6 +74,7 @@ class Blocks(nnx.Module):
 class Compact(Network):
     kind = "compact"
     config_type = CompactConfig
+    searches_points = False
 
     def __init__(self, config: CompactConfig, rng: Rng = None) -> None:
         super().__init__(config)
