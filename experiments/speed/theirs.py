@@ -81,11 +81,11 @@ def update_time(dataset: str, windows: int, data: Path, weights: Path, checkout:
         _model(checkout, weights, time_batched=dataset != "movi_b") as (author, model),
         tempfile.TemporaryDirectory() as folder,
     ):
-        batches = [_batch([as_batch(each).scenes[0] for each in fields])] * 3
+        batches = [_batch([as_batch(each).scenes[0] for each in fields])] * 5
         for name in author.recipe()["training"]["compile"]["modules"]:
             getattr(model, name).compile(dynamic=False)
         trainer = author.trainer(model, batches, folder, _DEVICE)
         trainer.train_epoch()
         torch.cuda.empty_cache()
         turn()
-        return {"ms": 1e3 * median_seconds(lambda: _finished(trainer.train_epoch), 1) / len(batches)} | _memory()
+        return {"ms": 1e3 * median_seconds(lambda: _finished(trainer.train_epoch)) / len(batches)} | _memory()
