@@ -78,12 +78,9 @@ def update_time(preset: str, dataset: str, windows: int, data: Path, turn: Turn)
     config.data.update(name=dataset, dir=str(data))
     config.training.update(batch_size=windows, updates_per_epoch=1000)
     config.run.log_every = _SETTLING
-    wait_until_ready = Feed.wait_until_ready
 
     def wait_for_turn(feed: Feed) -> None:
-        wait_until_ready(feed)
-        for capacity in feed.foreseen:
-            feed.program(capacity)
+        feed.compile_ahead()
         turn()
 
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(Feed, "wait_until_ready", wait_for_turn):

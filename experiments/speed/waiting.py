@@ -42,7 +42,7 @@ def first_rollout(data: Path, weights: Path, turn: Turn) -> Result:
 
 
 def first_update(preset: str, data: Path, turn: Turn) -> Result:
-    """`train` with 32 windows, until it logs its first update. The run is long enough to need its second capacity."""
+    """`train` with 32 windows, until it logs its first update. The run is long enough to need a second capacity."""
     command = ["train", "--config", preset, f"--config.data.dir={data}", "--config.training.batch_size=32"]
     command += ["--config.run.log_every=1", "--stop-after", "100"]
     with tempfile.TemporaryDirectory() as folder:

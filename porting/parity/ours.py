@@ -82,14 +82,14 @@ def _updates(network: RigidFormer, batch: Batch) -> Updates:
     config.training.update(precision="highest", dropout=0.0)
     trainer = make_trainer(config, settings_of(network), updates_per_epoch=1)
     trainer = dataclasses.replace(trainer, optimizer=_KeepingGradient(trainer.optimizer))
-    windows, start = pack(batch.scenes)[0], trainer.start(network.tensors())
+    windows, start = pack(batch.scenes)[0], jax.jit(trainer.start)(network.tensors())
     state, metrics = _update(trainer, start, windows)
     gradient, history = state.optimizer[0].trace, [metrics]
     for _ in range(UPDATES - 1):
         state, metrics = _update(trainer, state, windows)
         history.append(metrics)
     weights, ema = (
-        to_theirs({name: np.asarray(tensors[name]) - first for name, first in start.weights.items()})
+        to_theirs({name: np.asarray(tensors[name]) - np.asarray(first) for name, first in start.weights.items()})
         for tensors in (state.weights, state.ema)
     )
     return Updates(

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
 from rigidformer_jax.errors import InputError
+from rigidformer_jax.model.network import Tensors
 from rigidformer_jax.training.update import State, Trainer, Windows
 
 _AXIS = "devices"
@@ -81,10 +82,14 @@ class Devices:
             # One array, so that a report is one transfer.
             return state, jnp.stack([*metrics.values(), state.healthy, jax.lax.psum(stop, _AXIS)], dtype=jnp.float32)
 
+        self._start = jax.jit(trainer.start, out_shardings=self._everywhere)
         self._update = jax.pmap(update, _AXIS, in_axes=(None, 0, 0), out_axes=None, donate_argnums=0)
 
-    def replicate(self, state: State) -> State:
-        return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, self._everywhere, lambda _: x), state)
+    def start(self, weights: Tensors) -> State:
+        return self._start(self.replicate(jax.device_get(weights)))
+
+    def replicate(self, tree: Any) -> Any:
+        return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, self._everywhere, lambda _: x), tree)
 
     def local_copy(self, tree: Any) -> Any:
         """A copy on one device, which later updates leave alone."""

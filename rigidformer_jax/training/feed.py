@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
@@ -12,8 +12,9 @@ from rigidformer_jax.training.capacities import Sampler, shares
 from rigidformer_jax.training.devices import Devices, compile_update
 
 _AHEAD = 4
-# Capacities that this many updates need are compiled at the start. Any other waits for a batch that needs it.
+# Capacities that this many updates need are compiled side by side. Any other waits for a batch that needs it.
 _FORESIGHT = 100
+_SECONDS_FROM_CACHE = 2
 
 
 class Feed:
@@ -21,27 +22,28 @@ class Feed:
         """Begins to compile the first update. The caller's next work overlaps with that."""
         self._sampler, self._capacities, self._devices, self.updates = sampler, capacities, devices, updates
         self._compiler = ThreadPoolExecutor(len(capacities))
-        self.foreseen = list(dict.fromkeys(self._draw(update)[0] for update in updates[:_FORESIGHT]))
-        first = self.foreseen[0]
-        self._programs: dict[Capacity, Future] = {first: self._compiler.submit(compile_update, self._lowered(first))}
+        self._programs: dict[Capacity, Future] = {}
+        self._first = self._compile(self._draw(updates.start)[0])
 
     def wait_until_ready(self) -> None:
-        """Waits for the first update's program. The others go on compiling while the run begins."""
-        for capacity in self.foreseen:
-            self._future(capacity)
-        self.program(self.foreseen[0])
+        # A cache that has the first program has the others too, and the run need not wait for them to be traced.
+        if not wait([self._first], _SECONDS_FROM_CACHE).done:
+            self.compile_ahead()
+        self._first.result()
+
+    def compile_ahead(self) -> None:
+        for program in [self._compile(self._draw(update)[0]) for update in self.updates[:_FORESIGHT]]:
+            program.result()
 
     def program(self, capacity: Capacity) -> jax.stages.Compiled:
-        return self._future(capacity).result()
+        return self._compile(capacity).result()
 
-    def _future(self, capacity: Capacity) -> Future:
+    def _compile(self, capacity: Capacity) -> Future:
         if capacity not in self._programs:
-            self._programs[capacity] = self._compiler.submit(lambda: compile_update(self._lowered(capacity)))
+            empty = shares(self._sampler.draw(self.updates.start), self._sampler.batch_size + 1)[-1]
+            lowered = self._devices.lower(self._sampler.pack(empty, capacity))
+            self._programs[capacity] = self._compiler.submit(compile_update, lowered)
         return self._programs[capacity]
-
-    def _lowered(self, capacity: Capacity) -> jax.stages.Lowered:
-        empty = shares(self._sampler.draw(self.updates.start), self._sampler.batch_size + 1)[-1]
-        return self._devices.lower(self._sampler.pack(empty, capacity))
 
     def batches(self) -> Iterator[tuple[Capacity, Any]]:
         """Each update's capacity, and its windows on this host's devices."""

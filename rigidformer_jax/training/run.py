@@ -65,7 +65,10 @@ def train(config: ConfigDict, workdir: Path, *, load: Callable[[str], Model], st
                 display = stack.enter_context(Display(config, _scope(training), updates, devices=devices.count))
                 capacities = plan_capacities(sampler, devices=devices.count, most=config.training.capacities)
                 feed = Feed(sampler, capacities, devices, updates)
-                state = devices.replicate(_restored(trainer, folder, done) if done else _fresh(trainer, initial))
+                if done:
+                    state = devices.replicate(_restored(trainer, folder, done))
+                else:
+                    state = devices.start(_first_weights(trainer, initial))
                 feed.wait_until_ready()
                 keeper = Keeper(folder, settings, updates=done) if is_primary() else None
             with together():
@@ -126,9 +129,9 @@ def _scope(datasets: list[Dataset]) -> str:
     return ", ".join(f"{dataset.name} ({dataset.scope})" for dataset in datasets)
 
 
-def _fresh(trainer: Trainer, initial: Model | None) -> State:
+def _first_weights(trainer: Trainer, initial: Model | None) -> Tensors:
     network = initial.network if initial else trainer.kind(trainer.network_config, np.random.default_rng(trainer.seed))
-    return trainer.start(network.tensors())
+    return network.tensors()
 
 
 def _restored(trainer: Trainer, folder: RunFolder, update: int) -> State:

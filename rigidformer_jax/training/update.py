@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
@@ -54,19 +53,13 @@ class Trainer:
     def _parameters(self, weights: Tensors) -> Tensors:
         return {name: weights[name] for name in self.kind(self.network_config).tensors(nnx.Param)}
 
-    def _state(self, weights: Tensors) -> State:
+    def start(self, weights: Tensors) -> State:
         optimizer = self.optimizer.transformation().init(self._parameters(weights))
-        return State(jnp.int32(0), weights, weights, optimizer, jnp.bool(True))
+        return State(jnp.int32(0), weights, jax.tree.map(jnp.copy, weights), optimizer, jnp.bool(True))
 
     @functools.cached_property
     def state_shapes(self) -> State:
-        return jax.eval_shape(self._state, self.kind(self.network_config).tensors())
-
-    def start(self, weights: Tensors) -> State:
-        """A state on the host."""
-        optimizer = jax.device_get(jax.jit(lambda x: self._state(x).optimizer)(weights))
-        weights = jax.tree.map(np.asarray, weights)
-        return State(np.int32(0), weights, jax.tree.map(np.copy, weights), optimizer, np.True_)  # type: ignore[arg-type]
+        return jax.eval_shape(self.start, self.kind(self.network_config).tensors())
 
     def gradients(self, state: State, windows: Windows, axis: str | None = None) -> tuple[Tensors, Metrics, Tensors]:
         """The global batch's gradients and losses, and the weights with their statistics moved on."""

@@ -28,10 +28,6 @@ def trainer():
     return make_trainer(config, model, updates_per_epoch=1)
 
 
-def start(trainer):
-    return trainer.start(to_ours(golden.recipe_state("small"), golden.CONFIGS["small"]))
-
-
 def shares(count):
     """The golden batch, whose scenes have 2, 3, 5 and 4 bodies, in `count` consecutive shares."""
     scenes = as_batch(GOLDEN).scenes
@@ -42,7 +38,7 @@ def shares(count):
 def run(trainer):
     """The losses and norms of three updates, the first gradient, and the state after them."""
     devices = Devices(trainer)
-    state, batch = devices.replicate(start(trainer)), shares(devices.count)
+    state, batch = devices.start(to_ours(golden.recipe_state("small"), golden.CONFIGS["small"])), shares(devices.count)
     update = compile_update(devices.lower(batch[0]))
     windows = devices.share_out([batch[index] for index in devices.local])
     metrics = []

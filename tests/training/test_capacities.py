@@ -50,7 +50,8 @@ def test_a_run_compiles_once_each_capacity_that_it_needs_and_no_other(sampler, u
     lowered = []
     devices.lower = lambda share: lowered.append(share) or len(share.shapes)
     feed = feed_module.Feed(sampler, plan_capacities(sampler, devices=4, most=3), devices, updates)
-    feed.wait_until_ready()
+    feed.compile_ahead()
+    ahead = len(lowered)
     used = {capacity for capacity, _ in feed.batches()}
     assert all(feed.program(capacity) == capacity.tiles for capacity in used)
-    assert len(lowered) == len(used) == min(len(updates), 2)
+    assert ahead == len(lowered) == len(used) == min(len(updates), 2)
