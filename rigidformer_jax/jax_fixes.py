@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax
-from jax._src import compiler, tree_util
+from jax._src import tree_util
 
 
 def _keep_sums_from_the_cpu_library() -> None:
@@ -12,6 +12,8 @@ def _keep_sums_from_the_cpu_library() -> None:
     `XLA_FLAGS` would come too late for a program that has used JAX already, and a compiler option of ours would not
     reach a user's own `jax.jit` of `pure_rollout`.
     """
+    from jax._src import compiler
+
     get_compile_options = compiler.get_compile_options
 
     def with_option(*args: Any, **options: Any) -> Any:
