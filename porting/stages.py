@@ -15,7 +15,7 @@ from rigidformer_jax.model.precision import Precision
 from rigidformer_jax.model.released import RigidFormer
 from rigidformer_jax.scene.batch import Batch, as_batch
 from rigidformer_jax.scene.capacity import Capacity
-from rigidformer_jax.scene.packed import PackedFrames, origin_of, pack
+from rigidformer_jax.scene.packed import PackedFrames, origin_of, pack, slots_by_scene
 from rigidformer_jax.scene.placement import Placement
 
 _PER_POINT = ("features", "vertex_features", "positions")
@@ -98,7 +98,7 @@ def padded_points(x: Float[np.ndarray, "T K P C"], batch: Batch, placement: Plac
 
 
 def _registers(rows: Float[np.ndarray, "T G S*16 D"], batch: Batch, placement: Placement) -> np.ndarray:
-    first_body = np.cumsum([0, *(len(scene.bodies) for scene in batch.scenes[:-1])])
-    group, slot = np.divmod(placement.slot[first_body], placement.layout.scene.shape[1])
+    first_slots = [slots[0] for slots in slots_by_scene(batch.scenes, placement)]
+    group, slot = np.divmod(first_slots, placement.layout.scene.shape[1])
     by_scene = rows.reshape(*rows.shape[:2], -1, REGISTERS, rows.shape[-1])
     return by_scene[:, group, placement.layout.scene[group, slot]].swapaxes(0, 1)

@@ -22,7 +22,7 @@ from rigidformer_jax.model.mode import Mode
 from rigidformer_jax.model.released import RigidFormer
 from rigidformer_jax.model.trained import settings_of
 from rigidformer_jax.scene.batch import Batch, as_batch
-from rigidformer_jax.scene.packed import Bodies, pack
+from rigidformer_jax.scene.packed import Bodies, pack, slots_by_scene
 from rigidformer_jax.training.recipe import make_trainer
 from rigidformer_jax.training.update import Optimizer, Trainer
 
@@ -55,7 +55,7 @@ def _rollout(network: RigidFormer, batch: Batch) -> tuple[Arrays, Choices]:
     path = unroll(folded, start, steps=ROLLOUT_STEPS, precision="highest")
     jax.effects_barrier()
     seen = padded_points(np.concatenate(_Watched.seen[:ROLLOUT_STEPS]), batch, placement)
-    slots = np.split(placement.slot, np.cumsum([len(scene.bodies) for scene in batch.scenes[:-1]], dtype=int))
+    slots = slots_by_scene(batch.scenes, placement)
     trajectory = Trajectory(batch, warmup, [(path, own) for own in slots])
     result = {"accel": trajectory.anchor_accelerations, "positions": trajectory.obj_positions[:, warmup:]}
     return result, Choices.of(seen[..., :3], seen[..., 3:], batch.point_mask)

@@ -12,9 +12,9 @@ import numpy as np
 from rigidformer_jax.data.tables import PROPERTIES
 from rigidformer_jax.engines.movi import NUM_FRAMES, VARIANTS
 from rigidformer_jax.engines.recording import GRAVITY, Recording
-from rigidformer_jax.errors import InputError, check_format_version, naming
+from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.scene.archive import read_npz
-from rigidformer_jax.scene.checks import shaped
+from rigidformer_jax.scene.checks import check_version_field, shaped
 from rigidformer_jax.scene.limits import MAX_BODIES, MAX_FRAMES, check_limit
 from rigidformer_jax.scene.units import FRAME_RATE
 
@@ -44,9 +44,7 @@ def without_suffix(path: Path) -> Path:
 
 
 def _from_arrays(arrays: Mapping[str, Any], name: str, **known: Any) -> Recording:
-    check_format_version(
-        shaped(arrays.get("format_version", FORMAT_VERSION), (), "format_version").item(), FORMAT_VERSION
-    )
+    check_version_field(arrays, FORMAT_VERSION)
     if missing := [key for key in _NPZ_KEYS if key not in arrays]:
         raise InputError(f"it lacks {', '.join(missing)}. A recording has {', '.join(_NPZ_KEYS)}.")
 

@@ -14,8 +14,7 @@ from rigidformer_jax.model.trained import Model
 from rigidformer_jax.scene.batch import Batch, as_batch
 from rigidformer_jax.scene.capacity import Sizes
 from rigidformer_jax.scene.limits import MAX_ARRAY_BYTES, MAX_FRAMES, check_limit
-from rigidformer_jax.scene.packed import sizes_of
-from rigidformer_jax.scene.runs import starts
+from rigidformer_jax.scene.packed import sizes_of, slots_by_scene
 from rigidformer_jax.scene.scene import Scene
 
 # What one program takes on, which keeps its memory to a few GB. A larger scene runs alone.
@@ -50,7 +49,7 @@ def rollout(
         if not np.isfinite(path.pose.translation).all():
             frame = warmup_frames + np.argwhere(~np.isfinite(path.pose.translation))[0, 0]
             raise Diverged(f"the rollout is not finite from frame {frame} on: the weights cannot handle this input.")
-        slots = np.split(placement.slot, starts(np.array([len(scene.bodies) for scene in scenes]))[1:])
+        slots = slots_by_scene(scenes, placement)
         paths.update(zip(indices, ((path, own) for own in slots), strict=True))
     return Trajectory(batch, warmup_frames, [paths[index] for index in range(len(paths))])
 

@@ -34,6 +34,10 @@ def times(left: Float[Array, "... i j"], right: Float[Array, "... j k"]) -> Floa
     return sum(terms[1:], terms[0])
 
 
+def rotated(vector: Float[Array, "... 3"], rotation: Float[Array, "... 3 3"]) -> Float[Array, "... 3"]:
+    return times(vector[..., None, :], rotation.mT)[..., 0, :]
+
+
 def rotation_from_wxyz(wxyz: Float[Array, "... 4"]) -> Float[Array, "... 3 3"]:
     """The rotation of a quaternion, which need not have unit length."""
     outer = wxyz[..., :, None] * wxyz[..., None, :] / jnp.sum(wxyz**2, axis=-1)[..., None, None]

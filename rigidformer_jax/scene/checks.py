@@ -1,11 +1,12 @@
 """Checks on one body's numbers. Messages leave the body's name to the caller."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
-from rigidformer_jax.errors import InputError
+from rigidformer_jax.errors import InputError, check_format_version
 from rigidformer_jax.scene.limits import MAX_BODY_POINTS, check_limit
 
 ANCHORS = 4
@@ -31,6 +32,11 @@ def shaped(value: Any, shape: tuple[int | None, ...], name: str) -> np.ndarray:
         wanted = ", ".join("*" if length is None else str(length) for length in shape)
         raise InputError(f"{name} has shape {list(array.shape)}, but [{wanted}] is needed.")
     return array
+
+
+def check_version_field(arrays: Mapping[str, Any], known: int) -> None:
+    """For the arrays of a user's file, in which `format_version` is optional."""
+    check_format_version(shaped(arrays.get("format_version", known), (), "format_version").item(), known)
 
 
 def check_finite(array: np.ndarray, name: str, *axes: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from rigidformer_jax.geometry.arrays import Data
 from rigidformer_jax.scene.capacity import Capacity, Sizes, shared_capacity
@@ -82,3 +82,8 @@ def pack(
     )
     properties = placement.in_slots(np.array([body.properties for scene in scenes for body in scene.bodies]))
     return PackedFrames(placement.layout, properties, reference, np.stack(tiled)), placement
+
+
+def slots_by_scene(scenes: Sequence[Scene], placement: Placement) -> list[Int[np.ndarray, " bodies"]]:
+    """Where `pack` put each scene's bodies."""
+    return np.split(placement.slot, starts(np.array([len(scene.bodies) for scene in scenes]))[1:])

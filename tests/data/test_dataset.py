@@ -133,16 +133,16 @@ def test_a_corrupt_foreign_or_missing_file_is_named(tmp_path, relative):
 @pytest.mark.parametrize(
     ("manifest", "cause"),
     [
-        ('{"format_version": 2}', "format version 2"),
-        ('{"configs": {', "damaged"),
-        ("[]", "damaged"),
-        ('{"name": "a web app"}', "not a dataset's manifest"),
-        (json.dumps({"configs": {}, "files": {"../x": {"sha256": "0" * 64}}}), "outside the folder"),
+        ('{"format_version": 2}', ": format version 2"),
+        ('{"configs": {', " .*damaged"),
+        ("[]", " .*damaged"),
+        ('{"name": "a web app"}', " .*not a dataset's manifest"),
+        (json.dumps({"configs": {}, "files": {"../x": {"sha256": "0" * 64}}}), " .*outside the folder"),
     ],
 )
 def test_a_bad_manifest_is_named(tmp_path, manifest, cause):
     (tmp_path / "manifest.json").write_text(manifest)
-    with pytest.raises(InputError, match=f"manifest.json.*{cause}"):
+    with pytest.raises(InputError, match=f"manifest.json{cause}"):
         open_dataset(tmp_path, split="test")
 
 

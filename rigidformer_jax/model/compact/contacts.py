@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from rigidformer_jax.geometry.closest import closest_points
 from rigidformer_jax.geometry.extremes import greatest, least
-from rigidformer_jax.geometry.pose import UP, rotation_from_vector, times
+from rigidformer_jax.geometry.pose import UP, rotated, rotation_from_vector, times
 from rigidformer_jax.model.compact.flight import State
 from rigidformer_jax.model.compact.neighbours import near_parts, parts_of
 from rigidformer_jax.scene.layout import Layout
@@ -43,7 +43,7 @@ def find_contacts(solids: Solids, state: State, layout: Layout) -> tuple[Contact
 
 
 def _turned(vectors: Float[Array, "... 3"], spin: Float[Array, "... 3"]) -> Float[Array, "... 3"]:
-    return times(vectors[..., None, :], rotation_from_vector(spin).mT)[..., 0, :]
+    return rotated(vectors, rotation_from_vector(spin))
 
 
 def _with_floor(solids: Solids, arms: Float[Array, "N 64 3"], state: State, layout: Layout) -> Contacts:

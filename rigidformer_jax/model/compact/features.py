@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from rigidformer_jax.geometry.extremes import least
-from rigidformer_jax.geometry.pose import UP, times
+from rigidformer_jax.geometry.pose import UP, rotated, times
 from rigidformer_jax.model.compact.contacts import FLOOR_CONTACTS, Contacts
 from rigidformer_jax.model.compact.flight import State, uniform_inertia
 from rigidformer_jax.model.compact.partners import Partners
@@ -38,10 +38,10 @@ class Situation(NamedTuple):
     gate: Scalar  # 1 near contact, falling to exactly 0 where no push is possible within a step
 
     def local(self, vector: Float[Array, "O C 3"]) -> Float[Array, "O C 3"]:
-        return times(vector[..., None, :], self.frame)[..., 0, :]
+        return rotated(vector, self.frame.mT)
 
     def in_world(self, vector: Float[Array, "O C 3"]) -> Float[Array, "O C 3"]:
-        return times(vector[..., None, :], self.frame.mT)[..., 0, :]
+        return rotated(vector, self.frame)
 
 
 def slip_of(velocity: Float[Array, "O 3"], spin: Float[Array, "O 3"], contacts: Contacts, partners: Partners) -> Array:
@@ -63,7 +63,7 @@ def assess(
     aside = jnp.cross(normal, slip + jnp.array([8e-9, 5e-9, 3e-9]))
     aside = aside / jnp.sqrt(jnp.sum(aside**2, axis=-1, keepdims=True) + 1e-24)
     frame = jnp.stack([normal, jnp.cross(aside, normal), aside], axis=-1)
-    slip = times(slip[..., None, :], frame)[..., 0, :]
+    slip = rotated(slip, frame.mT)
     lightness = 1 / jnp.where(mass > 0, mass, 1)[:, None]
     gate = jnp.clip(2 - 2 * least(contacts.gaps[..., 1:], -1)[..., None] / _reach(stride), 0, 1)
     return Situation(

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from rigidformer_jax.geometry.extremes import greatest
 from rigidformer_jax.geometry.kabsch import kabsch
-from rigidformer_jax.geometry.pose import UP, Pose, rotation_from_vector, times, vector_from_rotation
+from rigidformer_jax.geometry.pose import UP, Pose, rotated, rotation_from_vector, times, vector_from_rotation
 from rigidformer_jax.scene.solids import Shapes
 from rigidformer_jax.scene.units import FRAME_RATE, GRAVITY
 
@@ -34,10 +34,10 @@ class State(NamedTuple):
         return self.velocity - self.fall[:, None] * UP
 
     def in_body(self, vector: Float[Array, "O 3"]) -> Float[Array, "O 3"]:
-        return times(vector[:, None], self.rotation)[:, 0]
+        return rotated(vector, self.rotation.mT)
 
     def in_world(self, vector: Float[Array, "O 3"]) -> Float[Array, "O 3"]:
-        return times(vector[:, None], self.rotation.mT)[:, 0]
+        return rotated(vector, self.rotation)
 
 
 def uniform_inertia(shapes: Shapes) -> Float[Array, "O 3"]:
