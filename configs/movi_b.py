@@ -1,4 +1,4 @@
-"""The `movi_b` recipe. Copy this file and change values before the return to make your own."""
+"""The author's recipe on MOVi-B: `movi_a.py`, with these changes."""
 
 from ml_collections import ConfigDict
 
@@ -6,5 +6,7 @@ from rigidformer_jax import presets
 
 
 def get_config() -> ConfigDict:
-    config = presets.movi_b()
+    config = presets.movi_a()
+    config.name = config.data.name = "movi_b"
+    config.training.batch_size = 126
     return config

@@ -1,4 +1,4 @@
-"""The `movi_sphere` recipe. Copy this file and change values before the return to make your own."""
+"""The author's recipe on MOVi-Sphere: `movi_a.py`, with another dataset."""
 
 from ml_collections import ConfigDict
 
@@ -6,5 +6,6 @@ from rigidformer_jax import presets
 
 
 def get_config() -> ConfigDict:
-    config = presets.movi_sphere()
+    config = presets.movi_a()
+    config.name = config.data.name = "movi_sphere"
     return config

@@ -10,11 +10,12 @@ from rigidformer_jax.model.precision import Precision, resolve
 from rigidformer_jax.model.trained import Model
 from rigidformer_jax.weights import load_weights
 
+BUNDLED = ("small", "compact")
 OFFICIAL = ("movi_a", "movi_b", "movi_sphere")
 
 
 def load(source: PathLike, *, precision: Precision = "high", weights: Literal["ema", "raw"] | None = None) -> Model:
-    """Loads a `.safetensors` or `.pth` file, a run folder, the bundled `compact`, or official weights by name.
+    """Loads a `.safetensors` or `.pth` file, a run folder, or weights by name: `BUNDLED` or `OFFICIAL`.
 
     `weights` chooses from a source that holds both kinds. A run folder gives its latest EMA by default.
     """
@@ -25,9 +26,9 @@ def load(source: PathLike, *, precision: Precision = "high", weights: Literal["e
 
 
 def _find(source: PathLike, weights: Literal["ema", "raw"] | None) -> Model:
-    if source == "compact":
-        source = Path(__file__).parent / "bundled" / "compact.safetensors"
     # A name wins over a folder of that name, which `./movi_a` still reaches.
+    if source in BUNDLED:
+        source = Path(__file__).parent / "bundled" / f"{source}.safetensors"
     if source in OFFICIAL:
         from rigidformer_jax.data.hub import fetch_weights
 
@@ -38,7 +39,7 @@ def _find(source: PathLike, weights: Literal["ema", "raw"] | None) -> Model:
 
         return read_model(path, weights or "ema")
     if not path.exists():
-        raise InputError(f"{source}: no such file or run folder, and not one of compact, {', '.join(OFFICIAL)}.")
+        raise InputError(f"{source}: no such file or run folder, and not one of {', '.join(BUNDLED + OFFICIAL)}.")
     if path.suffix in (".pth", ".pt"):
         from porting.cache import converted
 

@@ -4,7 +4,19 @@ from tests import programs
 
 # A module imports only from its own layer and from those before it.
 LAYERS = [
-    *("errors", "files", "jax_fixes", "geometry", "scene", "model", "dynamics", "engines", "data", "weights"),
+    *(
+        "errors",
+        "files",
+        "jax_fixes",
+        "geometry",
+        "scene",
+        "model",
+        "dynamics",
+        "engines",
+        "data",
+        "sampling",
+        "weights",
+    ),
     *("evaluation", "training", "viewing", "presets", "api", "demo", "cli", "train", "__main__", "__init__"),
 ]
 

@@ -1,8 +1,10 @@
 """`train`: starts a run, or continues the one in its folder."""
 
 import argparse
+import functools
 import sys
 from pathlib import Path
+from typing import Any
 
 from rigidformer_jax.errors import InputError
 
@@ -10,8 +12,10 @@ from rigidformer_jax.errors import InputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Change any setting with --config.a.b=value, such as --config.data.dir=data."
     parser.set_defaults(overrides=[])
-    parser.add_argument("--config", required=True, help="a preset's name, or a Python file with get_config()")
-    parser.add_argument("--workdir", type=Path, help="the run folder (default: runs/ and the config's name)")
+    parser.add_argument("--config", help="a preset's name, a Python file with get_config(), or RUN/config.json")
+    parser.add_argument("--print-config", action="store_true", help="print the resolved settings, and do not train")
+    parser.add_argument("--workdir", type=Path, help="the run folder (default: RUN, or runs/ and the config's name)")
+    parser.add_argument("--resume", type=Path, metavar="RUN", help="continue RUN in --workdir, and leave it as it is")
     parser.add_argument("--stop-after", type=int, metavar="N", help="save and stop once the run has done N updates")
     hosts = parser.add_argument_group("several hosts, where Slurm does not start them")
     hosts.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
@@ -20,17 +24,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from rigidformer_jax.api import load
+    from ml_collections import ConfigDict
+
+    from rigidformer_jax import api
     from rigidformer_jax.cli.configs import read_config
+    from rigidformer_jax.model.trained import settings_of
     from rigidformer_jax.training.devices import join_hosts
-    from rigidformer_jax.training.run import train
+    from rigidformer_jax.training.recipe import check_config
+    from rigidformer_jax.training.run import run_to_continue, train
+    from rigidformer_jax.training.run_folder import RECORD, RunFolder
 
     if args.stop_after is not None and args.stop_after < 0:
         raise InputError("--stop-after cannot be negative.")
-    config = read_config(args.config, args.overrides)
-    workdir = args.workdir or Path("runs", config.name)
-    join_hosts(args.coordinator, args.num_processes, args.process_id)
-    outcome = train(config, workdir, load=load, stop_after=args.stop_after)
+    if args.resume:
+        if not args.workdir or args.workdir.resolve().is_relative_to(args.resume.resolve()):
+            raise InputError(f"--resume needs a --workdir outside it. --config {args.resume / RECORD} continues there.")
+        RunFolder(args.resume).description()
+    elif not args.config:
+        raise InputError("give --config, such as --config movi_a_fast, or --resume.")
+    source, load = args.config or str(args.resume / RECORD), functools.cache(api.load)
+
+    def workdir_of(config: ConfigDict) -> Path:
+        beside = RunFolder(Path(source).parent)
+        own = beside.record == Path(source) and beside.latest.updates()
+        return args.workdir or (beside.path if own else Path("runs", config.name))
+
+    def starting_model(config: ConfigDict) -> dict[str, Any]:
+        # A run that has begun needs its starting weights no more.
+        begun = run_to_continue(RunFolder(workdir_of(config)), args.resume)
+        return begun.description()["model"] if begun.latest.updates() else settings_of(load(config.init_from).network)
+
+    if not args.print_config:
+        join_hosts(args.coordinator, args.num_processes, args.process_id)
+    config = read_config(source, args.overrides, starting_model)
+    if args.print_config:
+        check_config(config)
+        print(config.to_json(indent=2))
+        return 0
+    workdir = workdir_of(config)
+    outcome = train(config, workdir, load=load, stop_after=args.stop_after, resume=args.resume)
     if outcome.signal:
         print(f"stopped and saved after update {outcome.updates:,}. The same command continues.", file=sys.stderr)
         return 128 + outcome.signal

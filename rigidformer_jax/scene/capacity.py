@@ -9,8 +9,6 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from rigidformer_jax.scene.runs import counting, starts
-
 TILE = 64
 # Attention over a group costs the square of its length. Up to this length that is small beside the dense layers.
 _GROUP_BODIES = 32
@@ -45,12 +43,6 @@ class Sizes(NamedTuple):
     @property
     def scene_pairs(self) -> Int[np.ndarray, " scenes"]:
         return np.bincount(self.scene, self.tiles * self.partners).astype(int)
-
-    def take(self, scenes: Int[np.ndarray, " taken"]) -> "Sizes":
-        counts = self.bodies[scenes]
-        return Sizes(
-            counts, self.points[np.repeat(starts(self.bodies)[scenes], counts) + counting(counts)], self.paired
-        )
 
 
 class Capacity(NamedTuple):

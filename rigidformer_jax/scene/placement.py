@@ -21,15 +21,21 @@ class Placement(NamedTuple):
     rank: Int[np.ndarray, "K P"]  # of the point that fills each place
 
     def in_slots(self, values: Float[np.ndarray, "bodies ..."]) -> Float[np.ndarray, "O ..."]:
-        slots = np.zeros((len(self.layout.points), *values.shape[1:]), np.float32)
-        slots[self.slot] = values
-        return slots
+        return in_slots(values, self.slot, len(self.layout.points))
 
     def in_tiles(
         self, values: Float[np.ndarray, "points ..."], first: Int[np.ndarray, " bodies"]
     ) -> Float[np.ndarray, "K P ..."]:
         """Picks from a list in which body b's points stand in order of rank, from `first[b]` on."""
         return np.take(values, np.append(first, 0)[self.body, None] + self.rank, axis=0).astype(np.float32, copy=False)
+
+
+def in_slots(
+    values: Float[np.ndarray, "bodies ..."], slot: Int[np.ndarray, " bodies"], slots: int
+) -> Float[np.ndarray, "O ..."]:
+    placed = np.zeros((slots, *values.shape[1:]), np.float32)
+    placed[slot] = values
+    return placed
 
 
 def seat(
@@ -56,7 +62,8 @@ def place(sizes: Sizes, strides: Int[np.ndarray, " scenes"], capacity: Capacity)
     tiles, first_tile = sizes.tiles, starts(sizes.tiles)
     body, number = np.repeat(np.arange(len(tiles)), tiles), counting(tiles)
     tile = slot if capacity.tiles_per_body == 1 else np.arange(len(body))
-    rank = number[:, None] + tiles[body, None] * np.arange(TILE)
+    number = number.astype(np.int32)
+    rank = number[:, None] + tiles[body, None].astype(np.int32) * np.arange(TILE, dtype=np.int32)
     real = rank < sizes.points[body, None]
     anchor_place, anchor_tile = np.divmod(np.arange(ANCHORS), tiles[:, None])
     own = np.arange(capacity.tiles_per_body)
@@ -81,15 +88,19 @@ def _pairs(
     sizes: Sizes, body: Int[np.ndarray, " real"], tile: Int[np.ndarray, " real"], capacity: Capacity
 ) -> TilePairs:
     """Pairs each tile with those of the other bodies of its scene, in the bodies' order."""
-    first_tile = starts(sizes.tiles)
-    scene_start = first_tile[starts(sizes.bodies)[sizes.scene]]
-    count = sizes.partners[body]
-    partner = np.repeat(scene_start[body], count) + counting(count)
-    partner += np.where(partner >= np.repeat(first_tile[body], count), np.repeat(sizes.tiles[body], count), 0)
-    of_tile = starts(count)[:, None] + np.minimum(np.arange(capacity.partners), count[:, None] - 1)
-    listed = np.arange(len(partner))
+    # Training does this for every batch, so each long list is made in as few passes as can be, and in 32 bits.
+    first_tile, count = starts(sizes.tiles), sizes.partners[body]
+    scene_start = first_tile[starts(sizes.bodies)[sizes.scene]][body]
+    before = np.minimum(first_tile[body] - scene_start, count)
+    # A tile's partners are two runs of tiles: those before its body's, and those after them.
+    lengths = np.column_stack([before, count - before]).reshape(-1)
+    firsts = np.column_stack([scene_start, scene_start + before + sizes.tiles[body]]).reshape(-1)
+    partner = np.repeat((firsts - starts(lengths)).astype(np.int32), lengths)
+    partner += np.arange(len(partner), dtype=np.int32)
+    tile, spare = tile.astype(np.int32), (0, capacity.pairs - len(partner))
+    first, last = (filled(capacity.tiles, tile, np.maximum(x, 0))[:, None] for x in (starts(count), count.cumsum() - 1))
     return TilePairs(
-        query=filled(capacity.pairs, listed, np.repeat(tile, count)),
-        partner=filled(capacity.pairs, listed, tile[partner]),
-        of_tile=filled((capacity.tiles, capacity.partners), tile, np.maximum(of_tile, 0)),
+        query=np.pad(np.repeat(tile, count), spare),
+        partner=np.pad(tile.take(partner), spare),
+        of_tile=np.minimum(first + np.arange(capacity.partners, dtype=np.int32), last),
     )

@@ -7,20 +7,25 @@ from typing import Any
 
 import jax
 
+from rigidformer_jax.data.workers import usable_cores
+from rigidformer_jax.sampling.packing import Packer
+from rigidformer_jax.sampling.tracks import Sampler, Windows
 from rigidformer_jax.scene.capacity import Capacity, needed
-from rigidformer_jax.training.capacities import Sampler, shares
 from rigidformer_jax.training.devices import Devices, compile_update
 
-_AHEAD = 4
+_AHEAD = 8
 # Capacities that this many updates need are compiled side by side. Any other waits for a batch that needs it.
 _FORESIGHT = 100
 _SECONDS_FROM_CACHE = 2
 
 
 class Feed:
-    def __init__(self, sampler: Sampler, capacities: list[Capacity], devices: Devices, updates: range) -> None:
+    def __init__(
+        self, sampler: Sampler, packer: Packer, capacities: list[Capacity], devices: Devices, updates: range
+    ) -> None:
         """Begins to compile the first update. The caller's next work overlaps with that."""
         self._sampler, self._capacities, self._devices, self.updates = sampler, capacities, devices, updates
+        self._packer = packer
         self._compiler = ThreadPoolExecutor(len(capacities))
         self._programs: dict[Capacity, Future] = {}
         self._first = self._compile(self._draw(updates.start)[0])
@@ -40,27 +45,26 @@ class Feed:
 
     def _compile(self, capacity: Capacity) -> Future:
         if capacity not in self._programs:
-            empty = shares(self._sampler.draw(self.updates.start), self._sampler.batch_size + 1)[-1]
-            lowered = self._devices.lower(self._sampler.pack(empty, capacity))
+            empty = self._sampler.draw(self.updates.start).split(self._sampler.batch_size + 1)[-1]
+            lowered = self._devices.lower(self._packer.pack(empty, capacity))
             self._programs[capacity] = self._compiler.submit(compile_update, lowered)
         return self._programs[capacity]
 
     def batches(self) -> Iterator[tuple[Capacity, Any]]:
         """Each update's capacity, and its windows on this host's devices."""
-        with ThreadPoolExecutor(1) as packer:
-            ahead = collections.deque(packer.submit(self._batch, update) for update in self.updates[:_AHEAD])
+        with ThreadPoolExecutor(min(_AHEAD, max(1, usable_cores() // 2))) as threads:
+            ahead = collections.deque(threads.submit(self._batch, update) for update in self.updates[:_AHEAD])
             for update in self.updates:
                 if update + _AHEAD in self.updates:
-                    ahead.append(packer.submit(self._batch, update + _AHEAD))
+                    ahead.append(threads.submit(self._batch, update + _AHEAD))
                 yield ahead.popleft().result()
 
-    def _draw(self, update: int) -> tuple[Capacity, list[Any]]:
-        sampler, first = self._sampler, self._capacities[0]
-        draws = shares(sampler.draw(update), self._devices.count)
+    def _draw(self, update: int) -> tuple[Capacity, list[Windows]]:
+        first, draws = self._capacities[0], self._sampler.draw(update).split(self._devices.count)
         # Every host measures every share, and so all choose the same program without a word between them.
-        needs = [needed(sampler.sizes.take(draw.scene), first.groups, first.scenes_per_group) for draw in draws]
+        needs = [needed(self._packer.sizes_of(draw), first.groups, first.scenes_per_group) for draw in draws]
         return next(capacity for capacity in self._capacities if all(map(capacity.holds, needs))), draws
 
     def _batch(self, update: int) -> tuple[Capacity, Any]:
         capacity, draws = self._draw(update)
-        return capacity, self._devices.share_out([self._sampler.pack(draws[i], capacity) for i in self._devices.local])
+        return capacity, self._devices.share_out([self._packer.pack(draws[i], capacity) for i in self._devices.local])

@@ -1,4 +1,4 @@
-"""Losses on each anchor's error after one step from the true frames."""
+"""Losses on each anchor's error after each step of a window."""
 
 import jax.numpy as jnp
 import optax
@@ -41,14 +41,20 @@ def anchor_losses(
     return terms | {"loss": jnp.sum(jnp.stack([_WEIGHTS[name] * term for name, term in terms.items()]))}
 
 
-def robust_losses(
-    acceleration: Float[Array, "T O 4 3"], bodies: Bodies, frames: Float[Array, "T+2 K P 3"], mode: Mode
+def distance_losses(
+    acceleration: Float[Array, "T O 4 3"],
+    bodies: Bodies,
+    frames: Float[Array, "T+2 K P 3"],
+    mode: Mode,
+    *,
+    squared: float = 0.0,
 ) -> dict[str, Float[Array, ""]]:
-    """The compact network's loss: the length of each anchor's error, in centimetres per frame of the stride.
+    """The length d of each anchor's error, in centimetres per frame of the stride, plus `squared` times d².
 
-    It is not squared, so that the rare hit which two frames cannot foretell does not drown out all the others.
+    Under d alone, the rare hit which two frames cannot foretell does not drown out all the others. A network that
+    can seldom tell the very frame of a hit needs d² too, or it would never predict one.
     """
     anchors, stride = bodies.layout.at_anchors(frames), bodies.layout.body_stride[:, None, None]
     error = stride**2 * acceleration - jnp.diff(anchors, 2, axis=0)
-    length = jnp.sqrt(jnp.sum((error / (0.01 * stride)) ** 2, axis=-1) + _SMOOTHING**2) - _SMOOTHING
-    return {"loss": anchor_mean(length, bodies, mode)}
+    square = jnp.sum((error / (0.01 * stride)) ** 2, axis=-1)
+    return {"loss": anchor_mean(jnp.sqrt(square + _SMOOTHING**2) - _SMOOTHING + squared * square, bodies, mode)}

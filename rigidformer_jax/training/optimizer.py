@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float
 _FUSION = ("predictor.fusion.", "predictor.fusion_norm.")
 # The compact network's hidden matrices. Its first and last layers are narrow, and are left to Adam.
 _HIDDEN = ("contact_blocks.", "body_blocks.", "pool.", "tell.")
+_LEAST_SIDE = 32  # of the other networks' hidden matrices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,30 +55,41 @@ class AdamWRecipe:
 
 @dataclasses.dataclass(frozen=True)
 class MuonRecipe:
-    """Muon on the hidden matrices and Adam on the rest. The rate warms up, holds to 30% of the run, and falls to 1%."""
+    """Muon on the hidden matrices and Adam on the rest. The rate warms up, holds, and falls along a line."""
 
     learning_rate: float
     warmup_updates: int
+    hold_share: float
+    final_share: float
     weight_decay: float
     clip_norm: float
     epochs: int
     updates_per_epoch: int
 
     def rate(self, count: ArrayLike) -> Float[Array, ""]:
-        falling = jnp.interp(count / (self.epochs * self.updates_per_epoch), jnp.array([0.3, 1]), jnp.array([1, 0.01]))
+        done = count / (self.epochs * self.updates_per_epoch)
+        falling = jnp.interp(done, jnp.array([self.hold_share, 1]), jnp.array([1, self.final_share]))
         return self.learning_rate * falling * jnp.minimum(1, (count + 1) / max(1, self.warmup_updates))
 
     def transformation(self) -> optax.GradientTransformation:
-        stacked = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
+        matrices = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
         muon = optax.contrib.muon(
             self.rate,
             weight_decay=self.weight_decay,
             adam_b2=0.99,
             consistent_rms=0.2,
             muon_weight_dimension_numbers=lambda parameters: {
-                name: stacked if name.startswith(_HIDDEN) and name.endswith(".kernel") else None for name in parameters
+                name: matrices if _is_hidden(name, np.shape(x)) else None for name, x in parameters.items()
             },
         )
         # The read-out's outputs are speeds, which a full-sized step would overshoot.
         gently = optax.masked(optax.scale(0.2), lambda parameters: {name: "push." in name for name in parameters})
         return optax.chain(optax.clip_by_global_norm(self.clip_norm), muon, gently)
+
+
+def _is_hidden(name: str, shape: tuple[int, ...]) -> bool:
+    if not name.endswith(".kernel"):
+        return False
+    if name.startswith(("encoder.", "decoder.", "predictor.")):
+        return min(shape[-2:]) >= _LEAST_SIDE and ".film." not in name
+    return name.startswith(_HIDDEN)

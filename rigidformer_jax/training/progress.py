@@ -17,8 +17,9 @@ class Display:
 
     def __init__(self, config: ConfigDict, scope: str, updates: range, *, devices: int) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True, quiet=not is_primary())
+        what = f"Fine-tuning {config.init_from}" if config.init_from else f"Training {config.name}"
         self._console.print(
-            f"Training {config.name} on {scope}, from update {updates.start:,} to "
+            f"{what} on {scope}, from update {updates.start:,} to "
             f"{updates.stop:,}: {config.training.batch_size} windows a batch on {devices} {jax.default_backend()} "
             f"device{'s' * (devices > 1)}."
         )

@@ -1,78 +1,128 @@
-"""Turns a config into the parts that decide what is learned."""
+"""Turns a config into the parts that decide what is learned. Each is chosen by a key, whatever the network."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
 from rigidformer_jax.data.dataset import Dataset
-from rigidformer_jax.data.steps import StepSampler, StepSettings
-from rigidformer_jax.data.windows import WindowSampler, WindowSettings
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.model.precision import resolve
-from rigidformer_jax.model.trained import read_settings
-from rigidformer_jax.training.capacities import Sampler
-from rigidformer_jax.training.loss import anchor_losses, robust_losses
+from rigidformer_jax.model.trained import NETWORKS, read_settings
+from rigidformer_jax.sampling.impacts import ImpactSampler, ImpactSettings
+from rigidformer_jax.sampling.packing import Packer, PointPacker, SolidPacker
+from rigidformer_jax.sampling.tracks import Sampler, Tracks
+from rigidformer_jax.sampling.uniform import UniformSampler, UniformSettings
+from rigidformer_jax.scene.units import FRAME_RATE
+from rigidformer_jax.training.loss import anchor_losses, distance_losses
 from rigidformer_jax.training.optimizer import AdamWRecipe, MuonRecipe
-from rigidformer_jax.training.update import Metrics, Optimizer, Trainer
+from rigidformer_jax.training.parametrisation import Scaled, Standard
+from rigidformer_jax.training.update import Trainer
 
-
-class _Recipe(NamedTuple):
-    settings: Callable[..., Any]  # reads the `windows` section
-    sampler: Callable[..., Sampler]
-    losses: Callable[..., Metrics]
-    optimizer: Callable[..., Optimizer]  # reads the `optimizer` section
-
-
-_RECIPES = {
-    "released": _Recipe(WindowSettings, WindowSampler, anchor_losses, AdamWRecipe),
-    "compact": _Recipe(StepSettings, StepSampler, robust_losses, MuonRecipe),
+CHOICES: Mapping[str, Mapping[str, Any]] = {
+    "model.kind": NETWORKS,
+    "parametrisation": {"standard": Standard, "scaled": Scaled},
+    "windows.sampler": {"uniform": (UniformSettings, UniformSampler), "impacts": (ImpactSettings, ImpactSampler)},
+    "loss": {
+        "huber": anchor_losses,
+        "distance": distance_losses,
+        "distance_and_square": functools.partial(distance_losses, squared=0.5),
+    },
+    "optimizer.factory": {"adamw": AdamWRecipe, "muon": MuonRecipe},
 }
 
-# The least and the greatest value of each setting that has a range.
+# No number is negative or infinite. These have a narrower range.
+_SHARE = (0, 1)
 _RANGES = {
     "seed": (0, 2**31 - 1),
+    "windows.frames": (3, math.inf),
+    **{f"windows.{name}_probability": _SHARE for name in ("rotation", "permutation")},
+    **{f"windows.{name}_share": _SHARE for name in ("disturbed", "late", "rolled")},
     "training.batch_size": (1, 2**20),
     "training.epochs": (1, 2**31),
     "training.updates_per_epoch": (0, 2**31),
     "training.capacities": (1, 3),
     "training.dropout": (0, 0.99),
-    "training.ema_decay": (0, 1),
-    "optimizer.learning_rate": (0, float("inf")),
-    "optimizer.weight_decay": (0, float("inf")),
-    "optimizer.clip_norm": (1e-30, float("inf")),
+    "training.ema_decay": _SHARE,
+    "optimizer.hold_share": _SHARE,
+    "optimizer.final_share": _SHARE,
+    "optimizer.clip_norm": (1e-30, math.inf),
 }
+# What only the paper's network can use, and the value that asks for nothing.
+_RELEASED_ONLY = {"parametrisation": "standard", "training.dropout": 0, "optimizer.fusion_multiplier": 1}
+
+
+def flat(config: ConfigDict) -> dict[str, Any]:
+    return flatten_dict(config.to_dict(), sep=".")
+
+
+def chosen(key: str, name: Any) -> Any:
+    if not isinstance(name, str) or name not in CHOICES[key]:
+        raise InputError(f"{key} is {name!r}, but it must be one of {', '.join(CHOICES[key])}.")
+    return CHOICES[key][name]
+
+
+def _part(config: ConfigDict, key: str) -> tuple[Any, dict[str, Any]]:
+    """What `key` chooses, and the other settings of its section."""
+    section, choice = key.split(".")
+    settings = config[section].to_dict()
+    return chosen(key, settings.pop(choice)), settings
 
 
 def check_config(config: ConfigDict) -> None:
     """Finds bad values before any data is fetched."""
-    values = flatten_dict(config.to_dict(), sep=".")
-    for key, (least, greatest) in _RANGES.items():
-        if key in values and not least <= values[key] <= greatest:
-            raise InputError(f"{key} is {values[key]}, but it must lie between {least:g} and {greatest:g}.")
+    values = flat(config)
+    for key in CHOICES:
+        chosen(key, values[key])
+    for key, value in values.items():
+        least, most = _RANGES.get(key, (0, math.inf))
+        for number in value if isinstance(value, tuple) else (value,):
+            if not isinstance(number, str) and not (least <= number <= most and math.isfinite(number)):
+                allowed = f"be finite and {least:g} or more" if most == math.inf else f"lie between {least} and {most}"
+                raise InputError(f"{key} is {value}, but it must {allowed}.")
+    for key, neutral in _RELEASED_ONLY.items():
+        if config.model.kind != "released" and values.get(key, neutral) != neutral:
+            raise InputError(f"{key} is {values[key]}, but a {config.model.kind} network takes only {neutral}.")
+    if not config.training.teacher_forcing and config.windows.frames == 3:
+        raise InputError("training.teacher_forcing=False needs windows of several steps: 4 or more windows.frames.")
     read_settings(config.model.to_dict())
     resolve(config.training.precision)
-    _RECIPES[config.model.kind].settings(**config.windows)
+    (settings, _), keys = _part(config, "windows.sampler")
+    settings(**keys)
 
 
-def make_trainer(config: ConfigDict, model: dict[str, Any], *, updates_per_epoch: int) -> Trainer:
-    """The update that `config` asks for, for a network with the settings `model`."""
-    kind, network_config = read_settings(model)
-    training, recipe = config.training, _RECIPES[kind.kind]
+def check_warmup(config: ConfigDict, *, updates_per_epoch: int) -> None:
+    """A run that ends within its warm-up would never use the learning rate that its record gives."""
+    epochs = config.training.epochs
+    for key, length in (("warmup_epochs", epochs), ("warmup_updates", epochs * updates_per_epoch)):
+        if 0 < length < config.optimizer.get(key, 0):
+            raise InputError(
+                f"optimizer.{key} is {config.optimizer[key]:,}, but the whole run has only {length:,}. "
+                "Shorten the warm-up too, or end the run early with --stop-after."
+            )
+
+
+def make_trainer(config: ConfigDict, *, updates_per_epoch: int, frame_rate: float = FRAME_RATE) -> Trainer:
+    kind, network_config = read_settings(config.model.to_dict())
+    training, (optimizer, settings) = config.training, _part(config, "optimizer.factory")
     return Trainer(
         kind=kind,
         network_config=network_config,
-        losses=recipe.losses,
-        optimizer=recipe.optimizer(**config.optimizer, epochs=training.epochs, updates_per_epoch=updates_per_epoch),
+        losses=chosen("loss", config.loss),
+        optimizer=optimizer(**settings, epochs=training.epochs, updates_per_epoch=updates_per_epoch),
+        parametrisation=chosen("parametrisation", config.parametrisation)(frame_rate),
+        teacher_forcing=training.teacher_forcing,
         ema_decay=training.ema_decay,
         precision=resolve(training.precision),
-        dropout_rate=training.get("dropout", 0.0),
+        dropout_rate=training.dropout,
         seed=config.seed,
     )
 
 
-def make_sampler(config: ConfigDict, datasets: Sequence[Dataset]) -> Sampler:
-    recipe = _RECIPES[config.model.kind]
-    settings = recipe.settings(**config.windows)
-    return recipe.sampler(datasets, settings, batch_size=config.training.batch_size, seed=config.seed)
+def make_batches(config: ConfigDict, datasets: Sequence[Dataset]) -> tuple[Sampler, Packer]:
+    tracks, ((settings, sampler), keys) = Tracks(datasets), _part(config, "windows.sampler")
+    packer: Callable[[Tracks], Packer] = PointPacker if NETWORKS[config.model.kind].searches_points else SolidPacker
+    return sampler(tracks, settings(**keys), batch_size=config.training.batch_size, seed=config.seed), packer(tracks)

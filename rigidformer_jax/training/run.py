@@ -1,6 +1,7 @@
 """Starts or continues a training run."""
 
 import contextlib
+import dataclasses
 import statistics
 from collections.abc import Callable
 from pathlib import Path
@@ -15,40 +16,63 @@ from rigidformer_jax.data.sources import find_or_fetch
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.evaluation.selection import selection_score
 from rigidformer_jax.model.network import Tensors
-from rigidformer_jax.model.trained import Model, settings_of
+from rigidformer_jax.model.trained import Model
 from rigidformer_jax.training.capacities import plan_capacities
 from rigidformer_jax.training.devices import Devices, OutOfMemory, is_primary, together
 from rigidformer_jax.training.feed import Feed
 from rigidformer_jax.training.keeper import Keeper, RunSettings
 from rigidformer_jax.training.loop import Loop, Outcome
 from rigidformer_jax.training.progress import Display
-from rigidformer_jax.training.recipe import check_config, make_sampler, make_trainer
+from rigidformer_jax.training.recipe import check_config, check_warmup, make_batches, make_trainer
 from rigidformer_jax.training.run_folder import RunFolder
 from rigidformer_jax.training.update import State, Trainer
 
 
-def train(config: ConfigDict, workdir: Path, *, load: Callable[[str], Model], stop_after: int | None = None) -> Outcome:
-    """Trains to the recipe's end, or until the run has done `stop_after` updates. `load` reads `config.init_from`."""
+def train(
+    config: ConfigDict,
+    workdir: Path,
+    *,
+    load: Callable[[str], Model],
+    stop_after: int | None = None,
+    resume: Path | None = None,
+) -> Outcome:
+    """Trains to the recipe's end, or until the run has done `stop_after` updates.
+
+    Args:
+        load: reads `config.init_from`, whose widths must be the config's.
+        resume: a run to continue, unless `workdir` has checkpoints of its own. It is only read.
+    """
     check_config(config)
     settings, folder = RunSettings(**config.run), RunFolder(workdir)
     with contextlib.ExitStack() as stack:
         with together():
+            source = run_to_continue(folder, resume)
+            done = max(source.latest.updates(), default=0)
+            if not done:
+                check_warmup(config, updates_per_epoch=config.training.updates_per_epoch)
             if is_primary():
                 stack.enter_context(folder.locked())
-            done = max(folder.latest.updates(), default=0)
-            initial = _initial(config, load) if config.init_from and not done else None
-            model = _model_settings(config, folder, initial)
+            for each in (folder, source):
+                each.check({"config": config.to_dict()})
+            initial = load(config.init_from) if config.init_from and not done else None
             training, validation = _datasets(config)
-            sampler = make_sampler(config, training)
-            if is_primary():
-                folder.begin(_description(config, model, training, validation))
+            description = _description(config, training, validation)
+            for each in (folder, source):
+                each.check(description)
+            if started_from := initial.source if initial else done and source.description().get("started_from"):
+                description["started_from"] = started_from
+            sampler, packer = make_batches(config, training)
+            per_epoch = config.training.updates_per_epoch or sampler.updates_per_epoch
+            if not done:
+                check_warmup(config, updates_per_epoch=per_epoch)
 
-        per_epoch = config.training.updates_per_epoch or sampler.updates_per_epoch
         total = config.training.epochs * per_epoch
         updates = range(done, total if stop_after is None else min(total, stop_after))
         if not updates:
+            if is_primary():
+                folder.begin(description, source)
             return Outcome(done)
-        trainer = make_trainer(config, model, updates_per_epoch=per_epoch)
+        trainer = make_trainer(config, updates_per_epoch=per_epoch, frame_rate=training[0].frame_rate)
         devices = Devices(trainer)
 
         def validate_at(update: int) -> bool:
@@ -63,14 +87,17 @@ def train(config: ConfigDict, workdir: Path, *, load: Callable[[str], Model], st
         try:
             with together():
                 display = stack.enter_context(Display(config, _scope(training), updates, devices=devices.count))
-                capacities = plan_capacities(sampler, devices=devices.count, most=config.training.capacities)
-                feed = Feed(sampler, capacities, devices, updates)
+                capacities = plan_capacities(sampler, packer, devices=devices.count, most=config.training.capacities)
+                feed = Feed(sampler, packer, capacities, devices, updates)
                 if done:
-                    state = devices.replicate(_restored(trainer, folder, done))
+                    state = devices.replicate(_restored(trainer, source, done))
                 else:
                     state = devices.start(_first_weights(trainer, initial))
                 feed.wait_until_ready()
-                keeper = Keeper(folder, settings, updates=done) if is_primary() else None
+                keeper = None
+                if is_primary():
+                    folder.begin(description, source)
+                    keeper = Keeper(folder, settings, updates=done)
             with together():
                 loop = Loop(devices, feed, keeper, settings.checkpoint_every, validate_at, validate, display.show)
                 return loop.run(state)
@@ -84,20 +111,15 @@ def train(config: ConfigDict, workdir: Path, *, load: Callable[[str], Model], st
             ) from None
 
 
-def _initial(config: ConfigDict, load: Callable[[str], Model]) -> Model:
-    initial = load(config.init_from)
-    if initial.network.kind != config.model.kind:
-        raise InputError(
-            f"{config.init_from} is a {initial.network.kind} network, but this config trains a {config.model.kind} one."
-        )
-    return initial
-
-
-def _model_settings(config: ConfigDict, folder: RunFolder, initial: Model | None) -> dict[str, Any]:
-    """A fine-tuned network has the widths of the weights that it started from, whatever the config says."""
-    if initial is not None:
-        return settings_of(initial.network)
-    return folder.description()["model"] if config.init_from else config.model.to_dict()
+def run_to_continue(folder: RunFolder, resume: Path | None) -> RunFolder:
+    """The folder whose latest checkpoint, if it has one, the run goes on from."""
+    if resume is None or folder.latest.updates():
+        return folder
+    source = RunFolder(resume)
+    source.description()
+    if not source.latest.updates():
+        raise InputError(f"{resume} has no checkpoint to continue from.")
+    return source
 
 
 def _datasets(config: ConfigDict) -> tuple[list[Dataset], list[Dataset]]:
@@ -105,20 +127,24 @@ def _datasets(config: ConfigDict) -> tuple[list[Dataset], list[Dataset]]:
     data, training, validation = config.data, [], []
     for name in data.name.split(","):
         folder = find_or_fetch(name, source=data.source, folder=data.dir or None, limit_per_split=data.limit or None)
-        training.append(open_dataset(folder, name, split="train"))
+        training.append(_first_scenes(open_dataset(folder, name, split="train"), data.limit))
         if "validation" in available_splits(folder, name):
-            validation.append(open_dataset(folder, name, split="validation"))
+            validation.append(_first_scenes(open_dataset(folder, name, split="validation"), data.limit))
     if len({dataset.frame_rate for dataset in training + validation}) > 1:
         raise InputError(f"the scenes of {data.name} differ in their frame rate.")
     return training, validation
 
 
-def _description(
-    config: ConfigDict, model: dict[str, Any], training: list[Dataset], validation: list[Dataset]
-) -> dict[str, Any]:
+def _first_scenes(dataset: Dataset, limit: int) -> Dataset:
+    recordings = dataset.recordings[: limit or None]
+    shapes = sorted({shape for recording in recordings for shape in recording.shape})
+    return dataclasses.replace(dataset, recordings=recordings, meshes={name: dataset.meshes[name] for name in shapes})
+
+
+def _description(config: ConfigDict, training: list[Dataset], validation: list[Dataset]) -> dict[str, Any]:
     return {
         "config": config.to_dict(),
-        "model": model,
+        "model": config.model.to_dict(),
         "dataset": {f"{dataset.name}/{dataset.split}": dataset.fingerprint for dataset in training + validation},
         "scope": _scope(training),
         "frame_rate": training[0].frame_rate,
@@ -130,8 +156,10 @@ def _scope(datasets: list[Dataset]) -> str:
 
 
 def _first_weights(trainer: Trainer, initial: Model | None) -> Tensors:
-    network = initial.network if initial else trainer.kind(trainer.network_config, np.random.default_rng(trainer.seed))
-    return network.tensors()
+    if initial:
+        return initial.network.tensors()
+    drawn = trainer.kind(trainer.network_config, np.random.default_rng(trainer.seed)).tensors()
+    return trainer.parametrisation.start(drawn)
 
 
 def _restored(trainer: Trainer, folder: RunFolder, update: int) -> State:

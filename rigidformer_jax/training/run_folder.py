@@ -2,21 +2,57 @@
 
 import contextlib
 import json
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import filelock
-from flax.traverse_util import flatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from rigidformer_jax.errors import InputError, check_format_version, naming
 from rigidformer_jax.files import atomic
 from rigidformer_jax.training.checkpoints import Checkpoints
 
 FORMAT_VERSION = 1
+RECORD = "config.json"
 _LOCK = ".lock"
 # These say where things are and how often they are written. They do not change what is learned.
 _NOT_RECIPE = ("config.name", "config.run.", "config.data.dir", "config.data.source", "config.data.limit", "scope")
+# In version 0.1.0 the network's kind decided these, and so its records lack them.
+_IMPLIED: dict[str, dict[str, Any]] = {
+    "released": {"loss": "huber", "windows.sampler": "uniform", "optimizer.factory": "adamw"},
+    "compact": {
+        **{"loss": "distance", "windows.sampler": "impacts", "optimizer.factory": "muon", "training.dropout": 0.0},
+        **{"windows.frames": 3, "windows.moment_weights": [0.45, 0.0, 0.25, 0.3]},
+        **{"windows.late_share": 0.0, "windows.rolled_share": 0.0},
+        **{"optimizer.hold_share": 0.3, "optimizer.final_share": 0.01},
+    },
+}
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """The resolved `config`, the network's `model` settings, the `dataset`'s checksums and its `frame_rate`."""
+    try:
+        record = json.loads(path.read_bytes())
+        with naming(path):
+            check_format_version(int(record["format_version"]), FORMAT_VERSION)
+        if not record.keys() >= {"config", "model", "dataset", "scope", "frame_rate"}:
+            raise KeyError
+        return record if "loss" in record["config"] else _upgraded(record)
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{path} is damaged, or not that of a run.") from None
+
+
+def _upgraded(record: dict[str, Any]) -> dict[str, Any]:
+    """A record of version 0.1.0, with the settings that its run really had."""
+    config = flatten_dict(record["config"] | {"model": record["model"]}, sep=".")
+    config |= _IMPLIED[config["model.kind"]] | {"parametrisation": "standard", "training.teacher_forcing": True}
+    if config["data.dir"]:
+        config["data.limit"] = 0
+    return record | {"config": unflatten_dict(config, sep=".")}
 
 
 class RunFolder:
@@ -24,23 +60,15 @@ class RunFolder:
         self.path = path
         self.latest = Checkpoints(path / "checkpoints")
         self.best = Checkpoints(path / "best")
-        self._description = path / "config.json"
+        self.record = path / RECORD
 
     def exists(self) -> bool:
-        return self._description.exists()
+        return self.record.exists()
 
     def description(self) -> dict[str, Any]:
-        """The resolved `config`, the network's `model` settings, the `dataset`'s checksums and its `frame_rate`."""
         if not self.exists():
-            raise InputError(f"{self.path} is not a run folder: it has no {self._description.name}.")
-        try:
-            description = json.loads(self._description.read_bytes())
-            version = int(description["format_version"])
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f"{self._description} is damaged, or not that of a run.") from None
-        with naming(self.path):
-            check_format_version(version, FORMAT_VERSION)
-        return description
+            raise InputError(f"{self.path} is not a run folder: it has no {RECORD}.")
+        return read_record(self.record)
 
     def best_update(self) -> int | None:
         return min(self.best.updates(), key=lambda update: self.best.about(update)["score"], default=None)
@@ -48,7 +76,10 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Holds the folder for writing. The system frees the lock when the process ends, however it does."""
-        if not self.exists() and any(not path.name.startswith(".") for path in self.path.glob("*")):
+        if self.exists():
+            with naming("choose another --workdir"):
+                self.description()
+        elif any(not path.name.startswith(".") for path in self.path.glob("*")):
             raise InputError(f"{self.path} holds files that are not a run's. Choose another --workdir.")
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -58,20 +89,37 @@ class RunFolder:
         with held:
             yield
 
-    def begin(self, description: Mapping[str, Any]) -> None:
-        """Records a run, or checks that it is the one that the folder's checkpoints belong to."""
-        text = json.dumps({"format_version": FORMAT_VERSION, **description}, indent=2)
-        if self.latest.updates() or self.best.updates():
-            old, new = (flatten_dict(tree, sep=".") for tree in (self.description(), json.loads(text)))
-            changes = [
-                f"\n  {key}: {old.get(key)} -> {new.get(key)}"
-                for key in sorted(old.keys() | new.keys())
-                if old.get(key) != new.get(key) and not key.startswith(_NOT_RECIPE)
-            ]
-            if changes:
-                raise InputError(
-                    f"{self.path} holds a run with another recipe or other data:{''.join(changes)}\n"
-                    "Undo this, or start a new --workdir. --config.init_from starts one from these weights."
-                )
-        with atomic(self._description, replace=True) as scratch:
-            scratch.write_text(text + "\n")
+    def check(self, description: Mapping[str, Any]) -> None:
+        """Fails if the folder holds a run that differs from these parts of a description."""
+        if not self.exists():
+            return
+        record = self.description()
+        old = flatten_dict({part: record.get(part) for part in description}, sep=".")
+        new = flatten_dict(json.loads(json.dumps(description)), sep=".")
+        if changes := [
+            f"{key}: {old.get(key)} -> {new.get(key)}"
+            for key in sorted(old.keys() | new.keys())
+            if old.get(key) != new.get(key) and not key.startswith(_NOT_RECIPE)
+        ]:
+            raise InputError(
+                f"{self.path} holds a run with another recipe or other data ({'; '.join(changes)}). "
+                f"Continue it with --config {self.record}, or choose another --workdir."
+            )
+
+    def begin(self, description: Mapping[str, Any], source: "RunFolder") -> None:
+        """Records a run, and copies what it has done so far if that is in another folder."""
+        with atomic(self.record, replace=True) as scratch:
+            scratch.write_text(json.dumps({"format_version": FORMAT_VERSION, **description}, indent=2) + "\n")
+        if source is self:
+            return
+        best, logs = source.best_update(), (source.path / "metrics.jsonl", source.path / "tensorboard")
+        # The checkpoint comes last, since it is what makes this folder the one to continue from.
+        for path in (
+            *logs,
+            *([source.best.path(best)] if best else []),
+            source.latest.path(source.latest.updates()[-1]),
+        ):
+            target = self.path / path.absolute().relative_to(source.path.absolute())
+            if path.exists() and not target.exists():
+                with atomic(target) as scratch:
+                    (shutil.copytree if path.is_dir() else shutil.copyfile)(path, scratch)

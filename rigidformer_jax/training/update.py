@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -11,10 +11,12 @@ import optax
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from rigidformer_jax.dynamics.step import step
 from rigidformer_jax.model.mode import Mode
 from rigidformer_jax.model.network import Network, Tensors
 from rigidformer_jax.model.precision import Precision
 from rigidformer_jax.scene.packed import Bodies
+from rigidformer_jax.training.parametrisation import Standard
 
 Metrics = dict[str, Float[Array, ""]]
 
@@ -45,6 +47,8 @@ class Trainer:
     network_config: Any
     losses: Callable[[Array, Bodies, Array, Mode], Metrics]
     optimizer: Optimizer
+    parametrisation: Standard
+    teacher_forcing: bool
     ema_decay: float
     precision: Precision
     dropout_rate: float
@@ -67,11 +71,14 @@ class Trainer:
         device = 0 if axis is None else jax.lax.axis_index(axis)
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.seed), state.updates), device)
         seed = jax.random.bits(key, (2,), jnp.uint32)
+        inputs = frames[:-1] if self.teacher_forcing else self._rolled_out(state.weights, bodies, frames)
 
         def objective(parameters: Tensors) -> tuple[Array, tuple[Metrics, Tensors]]:
             mode = Mode(self.precision, True, axis, self.dropout_rate, seed)
             network = self.kind.of(self.network_config, state.weights | parameters)
-            acceleration = network(bodies, network.context(bodies, mode), frames[:-2], frames[1:-1], mode)
+            acceleration = network(bodies, network.context(bodies, mode), inputs[:-1], inputs[1:], mode)
+            if not self.teacher_forcing:
+                acceleration += _carried_error(acceleration, bodies, inputs - frames[:-1])
             losses = self.losses(acceleration, bodies, frames, mode)
             return losses["loss"], (losses, network.tensors(nnx.BatchStat))
 
@@ -80,11 +87,29 @@ class Trainer:
             gradients, losses = jax.lax.psum((gradients, losses), axis)
         return gradients, losses, state.weights | statistics
 
+    def _rolled_out(
+        self, weights: Tensors, bodies: Bodies, frames: Float[Array, "T+2 K P 3"]
+    ) -> Float[Array, "T+1 K P 3"]:
+        """The first two frames, and the network's own after them."""
+        network, mode = self.kind.of(self.network_config, weights), Mode(self.precision)
+        context = network.context(bodies, mode)
+
+        def advance(pair: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+            points = step(network, bodies, context, *pair, mode).points
+            return (pair[1], points), points[0]
+
+        return jnp.concatenate(
+            [frames[:2], jax.lax.scan(advance, (frames[:1], frames[1:2]), length=len(frames) - 3)[1]]
+        )
+
     def update(self, state: State, windows: Windows, axis: str | None = None) -> tuple[State, Metrics]:
         gradients, losses, weights = self.gradients(state, windows, axis)
         parameters = self._parameters(weights)
-        changes, optimizer = self.optimizer.transformation().update(gradients, state.optimizer, parameters)
-        weights = weights | optax.apply_updates(parameters, changes)  # type: ignore[operator]
+        # The optimizer works on each weight over its scale, which by the chain rule multiplies the gradient.
+        scales = self.parametrisation.scales(parameters)
+        gradients, scaled = _times(gradients, scales), _times(parameters, {name: 1 / x for name, x in scales.items()})
+        changes, optimizer = self.optimizer.transformation().update(gradients, state.optimizer, scaled)
+        weights = weights | optax.apply_updates(parameters, _times(changes, scales))  # type: ignore[operator, arg-type]
         updates = state.updates + 1
         # The average covers the statistics too, and its decay ramps up so that the starting weights soon fade.
         share = jnp.maximum(1 - self.ema_decay, 9 / (10 + updates))
@@ -96,3 +121,20 @@ class Trainer:
         kept = jax.tree.map(lambda new, old: jnp.where(healthy, new, old), moved, state)
         metrics = losses | {"gradient_norm": norm, "learning_rate": self.optimizer.rate(state.updates)}
         return kept._replace(healthy=healthy), metrics
+
+
+def _times(tensors: Tensors, factors: Mapping[str, ArrayLike]) -> Tensors:
+    return tensors | {name: tensors[name] * factor for name, factor in factors.items()}
+
+
+def _carried_error(
+    acceleration: Float[Array, "T O 4 3"], bodies: Bodies, drift: Float[Array, "T+1 K P 3"]
+) -> Float[Array, "T O 4 3"]:
+    """The velocity error that each step of a rollout begins with, as an acceleration over one step.
+
+    A loss then judges the velocity that the step ends with. The gradient reaches all earlier steps through their sum,
+    but not through the network's inputs, so all steps are still differentiated at once.
+    """
+    error = jnp.diff(bodies.layout.at_anchors(drift), axis=0) / bodies.layout.body_stride[:, None, None] ** 2
+    earlier = jnp.cumsum(acceleration, axis=0) - acceleration
+    return error + (earlier - jax.lax.stop_gradient(earlier))

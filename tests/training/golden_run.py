@@ -24,8 +24,8 @@ def trainer():
     config = presets.movi_a()
     config.training.update(precision="highest", dropout=0.0)
     config.optimizer.update(clip_norm=float(GOLDEN["clip"]))
-    model = {"kind": "released", **dataclasses.asdict(golden.CONFIGS["small"])}
-    return make_trainer(config, model, updates_per_epoch=1)
+    config.model.update(dataclasses.asdict(golden.CONFIGS["small"]))
+    return make_trainer(config, updates_per_epoch=1)
 
 
 def shares(count):

@@ -8,48 +8,52 @@ from rigidformer_jax import presets
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.scene.capacity import needed
 from rigidformer_jax.training import feed as feed_module
-from rigidformer_jax.training.capacities import plan_capacities, shares
-from rigidformer_jax.training.recipe import make_sampler
+from rigidformer_jax.training.capacities import plan_capacities
+from rigidformer_jax.training.recipe import make_batches
 from tests import recordings
 
 
 @pytest.fixture(scope="module")
-def sampler(tmp_path_factory):
+def batches(tmp_path_factory):
     cloud = Mesh(np.random.default_rng(0).normal(size=(300, 3)))
     shapes = [("cube", "cloud", "sphere", "cloud", "cloud", "cube")[: 1 + seed % 6] for seed in range(12)]
     scenes = {"train": [recordings.falling(seed, shape=shape, frames=200) for seed, shape in enumerate(shapes)]}
     meshes = recordings.MESHES | {"cloud": cloud}
     folder = recordings.write_dataset(tmp_path_factory.mktemp("own"), scenes=scenes, meshes=meshes)
-    return make_sampler(presets.movi_b(), [rf.open_dataset(folder, split="train")])
+    return make_batches(presets.movi_b(), [rf.open_dataset(folder, split="train")])
 
 
-def test_the_first_capacity_holds_most_batches_and_the_last_holds_the_worst(sampler):
-    capacities = plan_capacities(sampler, devices=4, most=3)
+def test_the_first_capacity_holds_most_batches_and_the_last_holds_the_worst(batches):
+    sampler, packer = batches
+    capacities = plan_capacities(*batches, devices=4, most=3)
     assert len(capacities) == 3
 
-    def holds(capacity, scenes):
-        return capacity.holds(needed(sampler.sizes.take(scenes), capacity.groups, capacity.scenes_per_group))
+    def holds(capacity, windows):
+        return capacity.holds(needed(packer.sizes_of(windows), capacity.groups, capacity.scenes_per_group))
 
-    batches = [shares(sampler.draw(update), 4) for update in range(100)]
-    assert np.mean([all(holds(capacities[0], share.scene) for share in batch) for batch in batches]) > 0.7
-    assert all(holds(capacities[-1], np.full(32, scene)) for scene in range(12))
-    assert not holds(capacities[1], np.full(32, 5))
+    def only(scene):
+        return packer.tracks.windows(np.full(32, scene), np.zeros(32, int), np.ones(32, int), frames=3)
+
+    drawn = [sampler.draw(update).split(4) for update in range(100)]
+    assert np.mean([all(holds(capacities[0], share) for share in batch) for batch in drawn]) > 0.7
+    assert all(holds(capacities[-1], only(scene)) for scene in range(12))
+    assert not holds(capacities[1], only(5))
 
 
-def test_shares_of_an_uneven_batch_are_the_same_windows(sampler):
-    draw = sampler.draw(3)
-    parts = shares(draw, 4)
+def test_shares_of_an_uneven_batch_are_the_same_windows(batches):
+    draw = batches[0].draw(3)
+    parts = draw.split(4)
     assert [len(part.scene) for part in parts] == [32, 32, 31, 31]
     np.testing.assert_equal([np.concatenate(field) for field in zip(*parts, strict=True)], list(draw))
 
 
 @pytest.mark.parametrize("updates", [range(1), range(60)], ids=["one update", "many"])
-def test_a_run_compiles_once_each_capacity_that_it_needs_and_no_other(sampler, updates, monkeypatch):
+def test_a_run_compiles_once_each_capacity_that_it_needs_and_no_other(batches, updates, monkeypatch):
     monkeypatch.setattr(feed_module, "compile_update", lambda tiles: tiles)
     devices = mock.Mock(count=4, local=[0])
     lowered = []
     devices.lower = lambda share: lowered.append(share) or len(share.shapes)
-    feed = feed_module.Feed(sampler, plan_capacities(sampler, devices=4, most=3), devices, updates)
+    feed = feed_module.Feed(*batches, plan_capacities(*batches, devices=4, most=3), devices, updates)
     feed.compile_ahead()
     ahead = len(lowered)
     used = {capacity for capacity, _ in feed.batches()}

@@ -9,12 +9,12 @@ import filelock
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from rigidformer_jax.data.steps import StepSampler
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rigidformer_jax as rf
 from rigidformer_jax.cli.main import main
 from rigidformer_jax.data.simulation import simulate_dataset
-from rigidformer_jax.data.steps import StepSampler
 from rigidformer_jax.training import devices
 from rigidformer_jax.training.checkpoints import Checkpoints
 from tests import hub_server, programs, recordings

@@ -6,14 +6,15 @@ import pytest
 
 import rigidformer_jax as rf
 from rigidformer_jax import presets
-from rigidformer_jax.data.windows import WindowSampler, WindowSettings
+from rigidformer_jax.sampling.packing import PointPacker
+from rigidformer_jax.sampling.tracks import Tracks
+from rigidformer_jax.sampling.uniform import UniformSampler, UniformSettings
 from rigidformer_jax.scene.batch import as_batch
 from rigidformer_jax.scene.capacity import Capacity
 from rigidformer_jax.scene.packed import pack
-from rigidformer_jax.training.capacities import shares
 from tests import recordings
 
-SETTINGS = WindowSettings(**presets.movi_a().windows)
+SETTINGS = UniformSettings(**{key: value for key, value in presets.movi_a().windows.items() if key != "sampler"})
 ONE = Capacity(1, 1, 3, 3, 1, 2, 6)
 
 
@@ -29,9 +30,9 @@ def dataset(tmp_path_factory):
 
 
 def test_draws_follow_the_authors_recipe(dataset):
-    sampler = WindowSampler([dataset], SETTINGS, batch_size=157, seed=0)
+    sampler = UniformSampler(Tracks([dataset]), SETTINGS, batch_size=157, seed=0)
     assert sampler.updates_per_epoch == 4 * 471 // 157
-    scene, start, stride, angle, keys = map(np.concatenate, zip(*map(sampler.draw, range(240)), strict=True))
+    scene, start, stride, bodies, *_, angle = map(np.concatenate, zip(*map(sampler.draw, range(240)), strict=True))
     np.testing.assert_array_equal(np.bincount(scene[: 4 * 471]), [471] * 4)
     assert not np.array_equal(scene[:157], scene[4 * 471 :][:157])
     for value, share, last in ((1, 0.34, 472), (5, 0.33, 444), (10, 0.33, 409)):
@@ -39,24 +40,25 @@ def test_draws_follow_the_authors_recipe(dataset):
         assert (start[stride == value].min(), start[stride == value].max()) == (2, last)
     np.testing.assert_allclose(np.unique(np.degrees(angle).round(6)), np.arange(0, 360, 5))
     assert np.mean(angle > 0) == pytest.approx(0.5, abs=0.01)
-    assert np.mean(keys.any(axis=1)) == pytest.approx(0.5, abs=0.01)
+    # One permutation in six leaves three bodies as they were.
+    assert np.mean((np.diff(bodies) != 1).any(axis=1)) == pytest.approx(0.5 * 5 / 6, abs=0.01)
 
 
 def test_a_draw_depends_on_the_seed_and_the_update_alone(dataset):
-    first, again, other = (WindowSampler([dataset], SETTINGS, batch_size=8, seed=seed) for seed in (0, 0, 1))
+    first, again, other = (UniformSampler(Tracks([dataset]), SETTINGS, batch_size=8, seed=seed) for seed in (0, 0, 1))
     first.draw(900)
     np.testing.assert_equal(first.draw(5), again.draw(5))
     assert not np.array_equal(first.draw(5).start, other.draw(5).start)
 
 
 def test_packed_windows_are_the_datasets_own_turned_and_permuted(dataset):
-    sampler = WindowSampler([dataset], SETTINGS, batch_size=8, seed=0)
+    sampler = UniformSampler(Tracks([dataset]), SETTINGS, batch_size=8, seed=0)
     assert sampler.draw(0).angle.any()
-    assert sampler.draw(0).body_keys.any()
-    for draw in shares(sampler.draw(0), 8):
-        bodies, frames = jax.jit(lambda windows: windows.unpack())(sampler.pack(draw, ONE))
+    assert (np.diff(sampler.draw(0).bodies) != 1).any()
+    for draw in sampler.draw(0).split(8):
+        bodies, frames = jax.jit(lambda windows: windows.unpack())(PointPacker(Tracks([dataset])).pack(draw, ONE))
         window = dataset.window(f"movi_{draw.scene[0]}", start=draw.start[0], frames=8, stride=draw.stride[0])
-        expected, order = pack(as_batch(window).scenes, capacity=ONE)[0], np.argsort(draw.body_keys[0], kind="stable")
+        expected, order = pack(as_batch(window).scenes, capacity=ONE)[0], draw.bodies[0] % 3
         cos, sin = np.cos(draw.angle[0]), np.sin(draw.angle[0])
         turn = np.array([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]])
         np.testing.assert_allclose(frames, expected.frames[:, order] @ turn, atol=1e-5)

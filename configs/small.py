@@ -1,0 +1,14 @@
+"""The recipe of the bundled `small` weights: `movi_a_fast.py`, with these changes."""
+
+from ml_collections import ConfigDict
+
+from rigidformer_jax import presets
+
+
+def get_config() -> ConfigDict:
+    config = presets.movi_a_fast()
+    config.name = "small"
+    config.model.update(token_width=128, heads=2, point_width=128, anchor_width=64, feedforward_width=320)
+    config.data.name = "movi_a,movi_b,movi_sphere"
+    config.windows.dataset_weights = (0.4, 0.35, 0.25)
+    return config
