@@ -1,17 +1,22 @@
 """Shares each update among all devices of all hosts, with `jax.pmap`."""
 
 import contextlib
+import ipaddress
 import os
+import re
+import socket
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
+from rigidformer_jax.data.terminal import notify
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.model.network import Tensors
 from rigidformer_jax.training.update import State, Trainer, Windows
@@ -31,18 +36,62 @@ class Report(NamedTuple):
 
 def join_hosts(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
     """Joins the other processes of a Slurm step, or those that the arguments name. It must be JAX's first call."""
-    given = [value is not None for value in (coordinator, num_processes, process_id)]
-    if any(given) and not all(given):
-        raise InputError("--coordinator, --num-processes and --process-id go together.")
-    if all(given):
+    bind_address = None
+    if coordinator is not None and num_processes is not None and process_id is not None:
+        host, _, port = coordinator.rpartition(":")
+        if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+            raise InputError(f"--coordinator is {coordinator!r}, but it must be HOST:PORT.")
+        if not 0 <= process_id < num_processes:
+            raise InputError(f"--process-id is {process_id}, but it must be 0 or more, and below --num-processes.")
         # Left alone, the coordinator would listen on every interface and not only at the address that was asked for.
-        jax.distributed.initialize(coordinator, num_processes, process_id, coordinator_bind_address=coordinator)
-    elif int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        # JAX would give each task one GPU. A task that has its node to itself takes all.
-        alone = os.environ["SLURM_STEP_NUM_TASKS"] == os.environ.get("SLURM_STEP_NUM_NODES")
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        takes_all = alone or len(visible) == 1
-        jax.distributed.initialize(local_device_ids=list(range(len(visible))) if takes_all and visible[0] else None)
+        if process_id == 0 and not os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") and _can_listen_at(host):
+            bind_address = coordinator
+    elif (coordinator, num_processes, process_id) != (None, None, None):
+        raise InputError("--coordinator, --num-processes and --process-id go together.")
+    elif int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
+        return
+    # That service takes over SIGTERM only to note it, so one that came before the loop's own handler would be lost.
+    jax.config.update("jax_enable_preemption_service", False)
+    # Hosts that compile would wait for the share of the tuning of a host that found the program in its cache.
+    os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {os.environ.get('XLA_FLAGS', '')}"
+    jax.distributed.initialize(
+        coordinator, num_processes, process_id, local_device_ids=_own_gpus(), coordinator_bind_address=bind_address
+    )
+
+
+def _can_listen_at(host: str) -> bool:
+    """Debian maps a machine's own name to 127.0.1.1, which is not where other hosts find it."""
+    try:
+        found = {each[4][0] for each in socket.getaddrinfo(host.strip("[]"), None)}
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"the coordinator's host {host} is not known: {error}.") from None
+    is_meant = host == "localhost" or host.strip("[]") in found
+    if is_meant or not all(ipaddress.ip_address(address).is_loopback for address in found):
+        return True
+    notify(f"{host} is a loopback address on this host, so the coordinator listens on every interface.")
+    return False
+
+
+def _own_gpus() -> list[int] | None:
+    """This Slurm task's GPUs, counted among those that it sees. An empty list takes all, and None leaves it to JAX.
+
+    JAX would give a task the one GPU whose number is the task's on its node, whatever Slurm has given it.
+    """
+    variables = os.environ
+    if "SLURM_STEP_TASKS_PER_NODE" not in variables or variables.get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", variables["SLURM_STEP_TASKS_PER_NODE"])  # as in 4(x2),3
+    tasks = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))][int(variables["SLURM_NODEID"])]
+    on_node = int(variables.get("SLURM_GPUS_ON_NODE", 0))
+    # As in 2, or in volta:3,kepler:1.
+    asked = sum(int(each.rpartition(":")[2]) for each in variables.get("SLURM_GPUS_PER_TASK", "0").split(","))
+    if "CUDA_VISIBLE_DEVICES" in variables:
+        seen = len(variables["CUDA_VISIBLE_DEVICES"].split(","))
+    else:
+        seen = asked or on_node or tasks
+    sees_only_its_own = tasks == 1 or seen < tasks or seen == asked or seen * tasks == on_node
+    each, place = seen // tasks, int(variables["SLURM_LOCALID"])
+    return [] if sees_only_its_own else list(range(place * each, (place + 1) * each))
 
 
 def is_primary() -> bool:
@@ -116,7 +165,7 @@ class OutOfMemory(Exception):
 
 def _memory_limit() -> int:
     statistics = jax.local_devices()[0].memory_stats()
-    return statistics["bytes_limit"] if statistics else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return statistics["bytes_limit"] if statistics else psutil.virtual_memory().total
 
 
 def compile_update(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
