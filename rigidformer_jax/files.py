@@ -46,14 +46,15 @@ def file_lock(path: PathLike) -> filelock.BaseFileLock:
 def refuse_existing(path: PathLike) -> None:
     """Fails if writing `path` would overwrite something. An empty folder counts as nothing."""
     path = Path(path)
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    if os.path.lexists(path) and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"{path} already exists and is never overwritten. Choose another name.")
 
 
 @contextlib.contextmanager
 def atomic(path: PathLike, *, replace: bool = False) -> Iterator[Path]:
     """Yields a scratch path for a file or folder, and moves it to `path` if the block succeeds."""
-    path = Path(path).absolute()
+    # A folder cannot be moved onto a link, so it goes where the link leads.
+    path = Path(path).resolve() if Path(path).is_dir() else Path(path).absolute()
     if not replace:
         refuse_existing(path)
     path.parent.mkdir(parents=True, exist_ok=True)

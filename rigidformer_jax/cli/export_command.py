@@ -10,8 +10,16 @@ from rigidformer_jax.files import refuse_existing
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="RUN", type=Path, help="the run folder")
     parser.add_argument("--weights", choices=("ema", "raw"), required=True, help="the averaged or the raw weights")
-    parser.add_argument("--checkpoint", choices=("latest", "best"), default="latest", help="best is by validation")
+    parser.add_argument(
+        "--checkpoint", type=_checkpoint, default="latest", help="latest (default), best by validation, or an update"
+    )
     parser.add_argument("--out", type=Path, required=True, help=".safetensors file to write")
+
+
+def _checkpoint(text: str) -> str | int:
+    if text not in ("latest", "best") and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not latest, best or the number of an update")
+    return int(text) if text.isdecimal() else text
 
 
 def run(args: argparse.Namespace) -> None:
@@ -20,6 +28,8 @@ def run(args: argparse.Namespace) -> None:
 
     if args.out.suffix != ".safetensors":
         raise InputError(f"{args.out} must end in .safetensors. `convert` makes a .pth file from that.")
+    if args.out.is_dir():
+        raise InputError(f"{args.out} is a folder, but --out names the file to write.")
     refuse_existing(args.out)
     model = read_model(args.folder, args.weights, args.checkpoint)
     save_weights(model, args.out)

@@ -62,8 +62,7 @@ class Keeper:
         best = self._folder.best
 
         def write() -> None:
-            best.keep_only([other for other in best.updates() if other != update])
-            best.save(update, {"raw": raw, "ema": ema}, {"score": score})
+            best.save(update, {"raw": raw, "ema": ema}, {"score": score}, replace=True)
             best.keep_only([update])
 
         if score < self._best_score:
@@ -101,9 +100,8 @@ class Keeper:
     def close(self) -> None:
         """Waits for the last save, and fails if any write did."""
         self._writer.shutdown()
-        self._guarded(self._log.close)
         if self.error is not None:
             raise InputError(
-                f"could not write to {self._folder.path}: {self.error}\n"
+                f"could not write to {self._folder.path}: {self.error}. "
                 f"The same command continues from update {self._saved:,}."
             )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from rigidformer_jax.files import atomic
 
@@ -17,20 +17,32 @@ class MetricsLog:
     def __init__(self, folder: Path, *, updates: int) -> None:
         """Continues after `updates`. Later lines are dropped, since those updates will be done again."""
         self._path = folder / "metrics.jsonl"
-        lines = self._path.read_text().splitlines(keepends=True) if self._path.exists() else []
+        lines = self._path.read_bytes().splitlines(keepends=True) if self._path.exists() else []
         with atomic(self._path, replace=True) as scratch:
-            whole = (line for line in lines if line.endswith("}\n"))
-            scratch.write_text("".join(line for line in whole if json.loads(line)["update"] <= updates))
-        self._events = EventFileWriter(str(folder / "tensorboard"))
+            scratch.write_bytes(b"".join(line for line in lines if _stays(line, updates)))
+        # TensorBoard reads a folder's files in the order of their names.
+        self._events = folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
+        self._events.parent.mkdir(exist_ok=True)
+        self._add(file_version="brain.Event:2")
         # This makes TensorBoard drop the later figures too.
-        self._events.add_event(Event(step=updates + 1, session_log=SessionLog(status=SessionLog.START)))
+        self._add(step=updates + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, update: int, metrics: Mapping[str, float]) -> None:
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         with self._path.open("a") as file:
             file.write(json.dumps({"update": update, **dict.fromkeys(metrics), **finite}) + "\n")
         summary = Summary(value=[Summary.Value(tag=name, simple_value=value) for name, value in finite.items()])
-        self._events.add_event(Event(wall_time=time.time(), step=update, summary=summary))
+        self._add(step=update, summary=summary)
 
-    def close(self) -> None:
-        self._events.close()
+    def _add(self, **fields: object) -> None:
+        # Not TensorBoard's own writer, whose thread meets a full disk with a traceback.
+        with self._events.open("ab") as file:
+            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+
+def _stays(line: bytes, updates: int) -> bool:
+    """A line that cannot be read is left as it is, unless it is a last one that was cut short."""
+    try:
+        return line.endswith(b"\n") and json.loads(line)["update"] <= updates
+    except (ValueError, KeyError, TypeError):
+        return True
