@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.geometry.mesh import Mesh
@@ -20,6 +20,8 @@ SLOW_MOTION = 4
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ((0, 114, 178), (230, 159, 0), (0, 158, 115), (213, 94, 0), (86, 180, 233), (204, 121, 167), (240, 228, 66))
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
+# A body that gets this many radii away from the given frames could not be seen in one picture with them.
+_MOST_RADII = 200
 
 
 class Track(NamedTuple):
@@ -55,19 +57,54 @@ class Clip:
         return np.array([np.linalg.norm(shape.vertices, axis=-1).max() for shape in self.shapes])
 
     @functools.cached_property
-    def bounds(self) -> Float[np.ndarray, "2 3"]:
-        """The corners of a box that stands on the floor and holds the action.
+    def framed(self) -> Float[np.ndarray, "frames bodies 3"]:
+        """The positions that the picture holds, chosen so that a prediction which flies off does not shrink it.
 
-        It follows the truth where there is one, so that a prediction which flies off does not shrink the picture.
+        They are the truth where there is one. Otherwise a body that flies off counts as staying where it was given.
         """
-        positions, radii = self.tracks[0].positions.astype(np.float64), self.radii[:, None]
+        positions = self.tracks[0].positions.astype(np.float64)
+        if self.truth is not None:
+            return positions
+        given = positions[: self.warmup_frames]
+        stays = _distance(positions, given.min(axis=(0, 1)), given.max(axis=(0, 1))) <= _MOST_RADII * self.radii.max()
+        positions[len(given) :] = np.where(stays.all(axis=0)[:, None], positions[len(given) :], given[-1])
+        return positions
+
+    @functools.cached_property
+    def bounds(self) -> Float[np.ndarray, "2 3"]:
+        """The corners of a box that stands on the floor and holds the action."""
+        positions, radii = self.framed, self.radii[:, None]
         lower, upper = (positions - radii).min(axis=(0, 1)), (positions + radii).max(axis=(0, 1))
         return np.array([[*lower[:2], 0], [*upper[:2], max(upper[2], radii.max())]])
+
+    @functools.cached_property
+    def gone(self) -> Bool[np.ndarray, "frames bodies"]:
+        """When a predicted body is under the floor or far outside the bounds, and so cannot be seen."""
+        positions = self.prediction.positions.astype(np.float64)
+        near = _distance(positions, *self.bounds) <= np.ptp(self.bounds, axis=0).max() / 2
+        return ~(near & (positions[..., 2] > -self.radii))
+
+    def whereabouts(self, frame: int) -> str:
+        """Explains the predicted bodies that are gone at a frame. Empty if none is."""
+        gone, positions = self.gone[frame], self.prediction.positions[frame].astype(np.float64)
+        if not gone.any():
+            return ""
+        counted = f"{gone.sum()} of {len(gone)} bodies out of view"
+        if not np.isfinite(positions).all():
+            return f"{counted}, at positions that are not finite"
+        if (positions[gone, 2] <= -self.radii[gone]).all():
+            return f"{counted}, under the floor"
+        return f"{counted}, up to {np.linalg.norm(positions - self.bounds.mean(axis=0), axis=-1).max():.3g} m away"
 
     @property
     def tile(self) -> float:
         """The side of the floor's squares, in metres: the power of ten nearest to a body's width."""
         return float(10 ** np.round(np.log10(2 * np.median(self.radii))))
+
+
+def _distance(points: Float[np.ndarray, "*n 3"], lower: np.ndarray, upper: np.ndarray) -> Float[np.ndarray, "*n"]:
+    """From a box."""
+    return np.linalg.norm(points - np.clip(points, lower, upper), axis=-1)
 
 
 def sized_shapes(recording: Recording, meshes: Mapping[str, Mesh]) -> tuple[Mesh, ...]:

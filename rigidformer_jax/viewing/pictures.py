@@ -14,6 +14,7 @@ from rigidformer_jax.viewing.studio import BACKGROUND, Studio
 _PANEL_WIDTH, _PANEL_HEIGHT, _HEADER, _FOOTER = 640, 416, 48, 48
 _MARGIN = 24
 _INK, _FAINT_INK, _RULE, _ACCENT = (29, 36, 48), (91, 100, 114), (208, 213, 223), (0, 114, 178)
+_WARNING = (179, 64, 0)
 
 
 class Pictures:
@@ -31,6 +32,8 @@ class Pictures:
             left = index * _PANEL_WIDTH
             picture.paste(self._studio.draw(track, frame), (left, _HEADER))
             pen.text((left + _MARGIN, 36), track.label, _INK, self._bold, anchor="ls")
+            if track is clip.prediction:
+                pen.text((left + _MARGIN, 62), clip.whereabouts(frame), _WARNING, self._plain, anchor="ls")
             if index:
                 pen.line([(left, 16), (left, _HEADER + _PANEL_HEIGHT)], _RULE, width=2)
         is_given = frame < clip.warmup_frames

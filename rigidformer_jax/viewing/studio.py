@@ -93,7 +93,7 @@ def _fitted_camera(clip: Clip, width: int, height: int) -> Camera:
     eye = clip.bounds.mean(axis=0) - 1.8 * np.linalg.norm(np.ptp(clip.bounds, axis=0)) * forward
     camera = Camera(eye, np.stack([right, np.cross(forward, right), forward]), 1.0, np.zeros(2), width, height)
 
-    positions = clip.tracks[0].positions
+    positions = clip.framed
     seen = camera.project(np.concatenate([positions, positions * [1, 1, 0]]))
     reach = clip.radii[:, None] * seen[..., 2:]
     lower, upper = np.nanmin(seen[..., :2] - reach, axis=(0, 1)), np.nanmax(seen[..., :2] + reach, axis=(0, 1))

@@ -1,3 +1,4 @@
+import dataclasses
 import shutil
 
 import numpy as np
@@ -12,6 +13,7 @@ from tests.viewing.clips import kinds, messages, small_clip, where
 
 TITLE = "</title></script><b id='bold'>é & 箱</b>"
 TIME = "Number(document.querySelector('[role=slider]')?.getAttribute('aria-valuenow') ?? NaN)"
+BOX = "document.querySelector('{}')?.getBoundingClientRect().toJSON()"
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on the PATH")
@@ -21,6 +23,9 @@ def test_the_page_in_a_browser(tmp_path):
     with open_tab(shutil.which("chromium"), tmp_path / "profile") as tab:
         tab.call("Page.navigate", url=path.as_uri())
         wait_for(lambda: tab.evaluate(f"{TIME} > 0"))  # It plays by itself.
+
+        notice = wait_for(lambda: tab.evaluate(BOX.format(".mantine-Notification-root")))
+        assert notice["top"] > max(tab.evaluate(BOX.format("#caption"))["bottom"], HEIGHT / 2)
 
         def cubes():
             """Where the true and the predicted cube are, once all four bodies are drawn."""
@@ -65,6 +70,27 @@ def test_a_long_clip_is_thinned_and_says_so(tmp_path, monkeypatch):
     write_page(tmp_path / "page.html", small_clip(frames=13, true_frames=13))
     assert "One frame in 3 is shown" in (tmp_path / "page.html").read_text(encoding="utf-8")
     assert sorted({round(12 * time) for time, _ in messages(tmp_path / "page.html")}) == [0, 3, 6, 9, 12]
+
+
+@pytest.mark.parametrize("has_truth", [True, False])
+@pytest.mark.parametrize(
+    ("place", "words"),
+    [
+        ((1e6, 0, 1), "up to 1e+06 m away"),
+        ((0, 0, -3), "under the floor"),
+        ((np.nan,) * 3, "at positions that are not finite"),
+    ],
+)
+def test_a_prediction_that_leaves_is_explained_and_does_not_shrink_the_rest(tmp_path, has_truth, place, words):
+    clip = small_clip() if has_truth else dataclasses.replace(small_clip(), truth=None)
+    assert not clip.gone.any()
+    positions = clip.prediction.positions.copy()
+    positions[3:, 0] = place
+    lost = dataclasses.replace(clip, prediction=clip.prediction._replace(positions=positions))
+    write_page(tmp_path / "page.html", lost)
+    expected = f"<p>Guess leaves the picture at frame 3. At frame 4: 1 of 2 bodies out of view, {words}.</p>"
+    assert expected in (tmp_path / "page.html").read_text(encoding="utf-8")
+    np.testing.assert_array_equal(lost.bounds, clip.bounds)
 
 
 def test_the_server_is_local_and_silent(tmp_path, monkeypatch, capsys):

@@ -1,3 +1,4 @@
+import dataclasses
 import sys
 
 import numpy as np
@@ -53,3 +54,12 @@ def test_a_video_without_its_extra_gives_the_install_line(pictures, tmp_path, mo
     monkeypatch.setitem(sys.modules, "imageio_ffmpeg", None)
     with pytest.raises(InputError, match=r'pip install "rigidformer-jax\[video\]"'):
         write_video(tmp_path / "video.mp4", pictures)
+
+
+def test_a_picture_says_where_a_lost_body_is():
+    clip = small_clip()
+    positions = clip.prediction.positions.copy()
+    positions[4, 0] = 1e9
+    pictures = Pictures(dataclasses.replace(clip, prediction=clip.prediction._replace(positions=positions)))
+    warned = [(np.asarray(pictures.draw(frame))[48:70, 640:] == (179, 64, 0)).all(axis=-1).any() for frame in (3, 4)]
+    assert warned == [False, True]
