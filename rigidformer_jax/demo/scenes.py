@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -18,11 +18,14 @@ from rigidformer_jax.engines.start import with_poses
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.scene.units import FRAME_RATE
+from rigidformer_jax.viewing.clip import sized_shapes
 
 RECORDED = Path(__file__).with_name("recorded.npz")
 _SHAPES = ("cube", "sphere", "cylinder") * 2
-# Neighbours on this ring start further apart than the largest bodies' diagonals, so nothing overlaps.
-_RING = 2.8
+# Thrown bodies start on rings of 6, 12, 18 and so on, where neighbours are this far apart or further.
+_SPACING = 2.8
+# That suits bodies of up to this radius: none then touches another, or the floor.
+_RADIUS = 1.2
 
 
 class DemoScene(NamedTuple):
@@ -33,23 +36,11 @@ class DemoScene(NamedTuple):
 
 def thrown_scene(seed: int) -> DemoScene:
     """The first frame of six bodies, of the benchmark's kinds, that are thrown at each other. It needs no engine."""
-    if seed < 0:
-        raise InputError(f"the seed is {seed}, but it must be 0 or more.")
-    random, count = np.random.default_rng(seed), len(_SHAPES)
+    random = _random(seed)
     bodies = [Body(shape, random.uniform(0.7, 1.3), MATERIALS[random.integers(2)]) for shape in _SHAPES]
-    angles = 2 * np.pi * (np.arange(count) / count + random.uniform())
-    outward = np.stack([np.cos(angles), np.sin(angles), np.zeros(count)], axis=-1)
-    positions = _RING * outward + random.uniform(1.2, 2.4, (count, 1)) * [0, 0, 1]
-    # Each aims a little past the middle, so that bodies glance off each other instead of ending in one heap.
-    sideways = np.cross([0, 0, 1], outward)
-    velocities = random.uniform(0, 2, (count, 1)) * sideways - random.uniform(2, 4.5, (count, 1)) * outward
-    turns = Rotation.from_quat(random.normal(size=(count, 4)))
     recording = Recording(
         name=f"seed {seed}",
-        positions=positions[None].astype(np.float32),
-        quaternions=turns.as_quat(scalar_first=True)[None].astype(np.float32),
-        velocities=velocities[None].astype(np.float32),
-        angular_velocities=np.zeros((1, count, 3), np.float32),
+        **_throw(random, len(bodies), scale=1),
         shape=_SHAPES,
         size=np.array([body.size for body in bodies]),
         mass=np.array([body.mass for body in bodies]),
@@ -58,6 +49,44 @@ def thrown_scene(seed: int) -> DemoScene:
         frame_rate=FRAME_RATE,
     )
     return DemoScene(recording, _own_meshes(), f"six thrown bodies, seed {seed}")
+
+
+def thrown_anew(scene: DemoScene, seed: int) -> DemoScene:
+    """The first frame of the same bodies, thrown at each other on a scale that suits the largest."""
+    radius = max(np.linalg.norm(shape.vertices, axis=-1).max() for shape in sized_shapes(scene.recording, scene.meshes))
+    throw = _throw(_random(seed), scene.recording.num_bodies, scale=radius / _RADIUS)
+    about = f"{scene.about}, thrown anew with seed {seed}"
+    return DemoScene(dataclasses.replace(scene.recording, **throw), scene.meshes, about)
+
+
+def _random(seed: int) -> np.random.Generator:
+    if seed < 0:
+        raise InputError(f"the seed is {seed}, but it must be 0 or more.")
+    return np.random.default_rng(seed)
+
+
+def _throw(random: np.random.Generator, count: int, *, scale: float) -> dict[str, Any]:
+    """A recording's poses and velocities, for one frame."""
+    places: list[tuple[int, float]] = []
+    ring = 0
+    while len(places) < count:
+        ring += 1
+        members = min(6 * ring, count - len(places))
+        places += [(ring, member / members) for member in range(members)]
+    rings, shares = np.transpose(places)
+    angles = 2 * np.pi * (shares + random.uniform())
+    outward = np.stack([np.cos(angles), np.sin(angles), np.zeros(count)], axis=-1)
+    positions = _SPACING * rings[:, None] * outward + random.uniform(_RADIUS, 2 * _RADIUS, (count, 1)) * [0, 0, 1]
+    # Each aims a little past the middle, so that bodies glance off each other instead of ending in one heap.
+    sideways = np.cross([0, 0, 1], outward)
+    velocities = random.uniform(0, 2, (count, 1)) * sideways - random.uniform(2, 4.5, (count, 1)) * outward
+    frame = {
+        "positions": scale * positions,
+        "quaternions": Rotation.from_quat(random.normal(size=(count, 4))).as_quat(scalar_first=True),
+        "velocities": np.sqrt(scale) * velocities,  # so that paths keep their shape under the same gravity
+        "angular_velocities": np.zeros((count, 3)),
+    }
+    return {name: values[None].astype(np.float32) for name, values in frame.items()}
 
 
 def recorded_scene() -> DemoScene:

@@ -3,13 +3,20 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
+import hypothesis
+import hypothesis.strategies as st
+import jax
 import numpy as np
 import pytest
+from scipy.spatial.distance import pdist
 
 from rigidformer_jax.cli.main import main
 from rigidformer_jax.data.dataset import open_dataset
-from rigidformer_jax.demo.scenes import dataset_scene, recorded_scene
+from rigidformer_jax.demo.device import on_device
+from rigidformer_jax.demo.scenes import dataset_scene, recorded_scene, thrown_anew
+from rigidformer_jax.errors import InputError
 from tests.recordings import snapshot, write_dataset
 from tests.viewing.clips import assert_plays
 
@@ -57,12 +64,13 @@ def test_newton_is_the_default_and_is_compared_with_pybullet(demo, capsys):
     assert "not a benchmark score" in capsys.readouterr().out
 
 
-def test_the_plain_install_runs_twice(demo, without, capsys):
+def test_the_plain_install_runs_twice(demo, without, opened, capsys):
     pytest.importorskip("pybullet")
     without("newton", "imageio_ffmpeg")
     assert demo() == 0
     first = snapshot(Path("outputs/demo"))
-    assert demo("--seed 1") == 0
+    assert demo("--seed 1 --headless") == 0
+    assert opened == [Path("outputs/demo/rollout.html").absolute().as_uri()]
     assert set(first) == FILES and snapshot(Path("outputs/demo")) == first
     assert 'pip install "rigidformer-jax[video]"' in capsys.readouterr().err
     (summary, arrays), (_, other) = read("outputs/demo"), read("outputs/demo-2")
@@ -72,9 +80,14 @@ def test_the_plain_install_runs_twice(demo, without, capsys):
     assert np.abs(arrays["pybullet_positions"] - other["pybullet_positions"]).max() > 0.1
 
 
-def test_without_an_engine_a_recording_is_shown(demo, without, capsys):
+def test_without_an_engine_or_a_display_a_recording_is_written(demo, without, opened, monkeypatch, capsys):
     without("newton", "pybullet", "imageio_ffmpeg")
+    monkeypatch.delenv("DISPLAY")
+    monkeypatch.setenv("SSH_CONNECTION", "from afar")
+    Path("shown").symlink_to(Path("empty").absolute())
+    Path("empty").mkdir()
     assert demo("--out shown") == 0
+    assert not opened and Path("shown").is_symlink()
     assert "No physics engine is installed, so a recorded scene is shown" in capsys.readouterr().err
     summary, arrays = read("shown")
     assert summary["engine"] == "recording"
@@ -98,12 +111,60 @@ def test_objects_of_a_datasets_scene(demo, without):
     assert (two.name, two.shape, two.num_bodies) == ("first", ("sphere", "cube"), 2)
 
 
+def test_a_seed_throws_a_datasets_bodies_anew(demo, without):
+    pytest.importorskip("pybullet")
+    without("newton", "imageio_ffmpeg")
+    write_dataset(Path("data"), scenes={"test": [RECORDED.recording]}, meshes=RECORDED.meshes)
+    assert demo("--out shown --data data --seed 0") == 0
+    summary, arrays = read("shown")
+    assert summary["scene"].endswith("thrown anew with seed 0")
+    np.testing.assert_array_equal(arrays["mass"], RECORDED.recording.mass)
+    start, other = (thrown_anew(RECORDED, seed).recording.positions[0] for seed in (0, 1))
+    np.testing.assert_allclose(arrays["pybullet_positions"][0], start, atol=1e-5)
+    assert min(np.abs(start - each).max() for each in (other, RECORDED.recording.positions[0])) > 0.1
+
+
+@hypothesis.given(st.lists(st.floats(0.01, 20), min_size=1, max_size=60), st.integers(0, 1000))
+def test_bodies_of_any_number_and_size_are_thrown_inwards_from_clear_places(sizes, seed):
+    count, radius = len(sizes), max(sizes) * 3**0.5 / 2
+    cubes = dataclasses.replace(
+        RECORDED.recording, positions=np.zeros((1, count, 3)), shape=("cube",) * count, size=np.array(sizes)
+    )
+    thrown = thrown_anew(RECORDED._replace(recording=cubes), seed).recording
+    [positions], [velocities] = thrown.positions, thrown.velocities
+    assert len(positions) == count
+    assert (positions[:, 2] > radius).all() and (pdist(positions) > 2 * radius).all()
+    assert (np.sum(positions * velocities, axis=-1) < 0).all()
+
+
+def test_the_device_is_given_to_jax_and_to_warp(monkeypatch):
+    warp, default, update = mock.MagicMock(), mock.MagicMock(), mock.Mock()
+    monkeypatch.setattr("rigidformer_jax.demo.device.import_newton", lambda: (None, warp))
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "devices", lambda platform=None: [platform] if platform else ["first", "second"])
+    monkeypatch.setattr(jax, "default_device", default)
+    monkeypatch.setattr(jax.config, "update", update)
+    for name in (None, "cuda", "cuda:1", "cpu"):
+        with on_device(name, ["newton"]):
+            pass
+    assert [call.args[0] for call in default.call_args_list] == ["first", "second", "cpu"]
+    assert [call.args[0] for call in warp.ScopedDevice.call_args_list] == ["cuda", "cuda:1", "cpu"]
+    update.assert_called_once_with("jax_platforms", "cpu")
+    with pytest.raises(InputError, match="GPUs that JAX sees is 2"), on_device("cuda:2", []):
+        pass
+
+
 @pytest.mark.parametrize(
     ("flags", "missing", "cause"),
     [
         ("--engine newton", "newton", 'pip install "rigidformer-jax[newton]"'),
         ("--engine pybullet", "pybullet", 'pip install "rigidformer-jax[pybullet]"'),
         ("--seed 3", "newton pybullet", "--seed needs a physics engine"),
+        ("--data data --seed 0", "newton pybullet", "--seed needs a physics engine"),
+        ("--data data --seed -1", "", "must be 0 or more"),
+        ("--device tpu", "", "must be cpu, cuda or cuda:N"),
+        ("--device cuda:99", "", "GPUs that JAX sees"),
+        ("--out data/manifest.json", "", "already exists"),
         ("--frames 200", "newton pybullet", "only 101 frames at stride 5"),
         ("--frames 4", "", "include the 4 that the model is given"),
         ("--frames 1000000", "", "past the limit"),
