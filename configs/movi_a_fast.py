@@ -32,17 +32,17 @@ def get_config() -> ConfigDict:
     windows.stride_weights = (0.6, 0.2, 0.2)
     windows.dataset_weights = (1.0,)  # how often each dataset is drawn
     # How often a window is near a collision of two bodies, near one in the first 0.54 s, near any impact, or anywhere.
-    windows.moment_weights = (0.3, 0.25, 0.2, 0.25)
-    windows.late_share = 0.0  # of the collisions: the bodies have responded late, and are to make up for it
-    windows.rolled_share = 0.0  # of the collisions: the pair is rotated about its line of approach
+    windows.moment_weights = (0.25, 0.5, 0.1, 0.15)
+    windows.late_share = 0.3  # of the collisions: the bodies have responded late, and are to make up for it
+    windows.rolled_share = 0.8  # of the collisions: the pair is rotated about its line of approach
     windows.disturbed_share = 0.0  # of the windows: bodies at rest are pressed into their support, and are to rise
 
     config.loss = "distance_and_square"
 
     config.training = training = ConfigDict()
     training.batch_size = 256  # windows, over all devices and hosts
-    training.epochs = 4
-    training.updates_per_epoch = 2500
+    training.epochs = 5
+    training.updates_per_epoch = 2000
     training.teacher_forcing = True  # With False and more frames, each step starts from the network's own last one.
     training.precision = "bfloat16"
     training.dropout = 0.0
@@ -60,7 +60,7 @@ def get_config() -> ConfigDict:
 
     config.run = run = ConfigDict()  # These may change when a run continues.
     run.log_every = 100  # updates
-    run.checkpoint_every = 2500  # updates
+    run.checkpoint_every = 2000  # updates
     run.keep_checkpoints = 3
     run.validate_every_epochs = 1  # 0 for never
     return config

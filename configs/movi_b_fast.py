@@ -9,4 +9,5 @@ def get_config() -> ConfigDict:
     config = presets.movi_a_fast()
     config.name = "movi_b_fast"
     config.data.name = "movi_b"
+    config.training.epochs = 3  # Its bodies have eight times the points, so an update takes longer.
     return config

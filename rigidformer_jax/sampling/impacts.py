@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError
-from rigidformer_jax.sampling.augmentation import LATEST, TOUCH, delay, press, roll
+from rigidformer_jax.sampling.augmentation import LATEST, TOUCH, Collisions, delay, press, roll
 from rigidformer_jax.sampling.tracks import Tracks, Windows, check_strides, choose
 from rigidformer_jax.scene.runs import starts
 from rigidformer_jax.scene.units import FRAME_RATE
@@ -62,26 +62,27 @@ class ImpactSampler:
         tracks, settings, random = self._tracks, self._settings, np.random.default_rng([self._seed, 1, update])
         for_pool, for_moment, for_stride, for_offset, turn, mirrored = random.random((self.batch_size, 6)).T
         pool = choose(self._pool_weights, for_pool)
-        chosen = self._moments[starts(self._pool_sizes)[pool] + (for_moment * self._pool_sizes[pool]).astype(int)]
-        scene, frame, pair = chosen[:, 0], chosen[:, 1], chosen[:, 2:]
+        moments = self._moments[starts(self._pool_sizes)[pool] + (for_moment * self._pool_sizes[pool]).astype(int)]
+        scene, frame, pair = moments[:, 0], moments[:, 1], moments[:, 2:]
         stride = np.array(settings.strides)[choose(settings.stride_weights, for_stride)]
         # The step before a hit, the one that holds it and the one after all have something to teach.
         middle = frame + np.floor(for_offset * (2 * stride + 3)).astype(int) - stride - 1
         start = middle - stride * ((settings.frames - 1) // 2)
 
-        collisions = np.random.default_rng([self._seed, 2, update])
-        for_late, for_roll = collisions.random((2, self.batch_size))
+        further = np.random.default_rng([self._seed, 2, update])
+        for_late, for_roll = further.random((2, self.batch_size))
         collides = (pair[:, 0] >= 0) & (frame >= 2) & (frame + 2 < tracks.frames[scene])
         late, rolled = collides & (for_late < settings.late_share), collides & (for_roll < settings.rolled_share)
         start = np.where(late, frame + 1 + np.floor(for_offset * (LATEST + stride)).astype(int) - stride, start)
         start = np.clip(start, 0, tracks.frames[scene] - 1 - (settings.frames - 1) * stride)
 
         windows = tracks.windows(scene, start, stride, frames=settings.frames)
-        press(windows, tracks, random, share=settings.disturbed_share)
-        if late.any():
-            delay(windows, tracks, collisions, np.flatnonzero(late), frame[late])
-        if rolled.any():
-            roll(windows, tracks, collisions, np.flatnonzero(rolled), frame[rolled], pair[rolled])
+        if settings.disturbed_share:
+            press(windows, tracks, random, share=settings.disturbed_share)
+        collisions = Collisions(np.arange(self.batch_size), frame, pair)
+        for change, chosen in ((delay, late), (roll, rolled)):
+            if chosen.any():
+                change(windows, tracks, further, collisions.where(chosen))
         return windows._replace(mirror=np.where(mirrored < 0.5, -1, 1), angle=2 * np.pi * turn)
 
 

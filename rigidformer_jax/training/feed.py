@@ -13,7 +13,7 @@ from rigidformer_jax.sampling.tracks import Sampler, Windows
 from rigidformer_jax.scene.capacity import Capacity, needed
 from rigidformer_jax.training.devices import Devices, compile_update
 
-_AHEAD = 8
+_AHEAD, _THREADS = 8, 4
 # Capacities that this many updates need are compiled side by side. Any other waits for a batch that needs it.
 _FORESIGHT = 100
 _SECONDS_FROM_CACHE = 2
@@ -52,7 +52,7 @@ class Feed:
 
     def batches(self) -> Iterator[tuple[Capacity, Any]]:
         """Each update's capacity, and its windows on this host's devices."""
-        with ThreadPoolExecutor(min(_AHEAD, max(1, usable_cores() // 2))) as threads:
+        with ThreadPoolExecutor(min(_THREADS, -(-usable_cores() // 2))) as threads:
             ahead = collections.deque(threads.submit(self._batch, update) for update in self.updates[:_AHEAD])
             for update in self.updates:
                 if update + _AHEAD in self.updates:

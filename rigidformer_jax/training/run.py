@@ -86,13 +86,12 @@ def train(
 
         try:
             with together():
+                restored = _restored(trainer, source, done) if done else None
                 display = stack.enter_context(Display(config, _scope(training), updates, devices=devices.count))
                 capacities = plan_capacities(sampler, packer, devices=devices.count, most=config.training.capacities)
                 feed = Feed(sampler, packer, capacities, devices, updates)
-                if done:
-                    state = devices.replicate(_restored(trainer, source, done))
-                else:
-                    state = devices.start(_first_weights(trainer, initial))
+                state = devices.replicate(restored) if restored else devices.start(_first_weights(trainer, initial))
+                del restored
                 feed.wait_until_ready()
                 keeper = None
                 if is_primary():

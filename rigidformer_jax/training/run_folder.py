@@ -11,7 +11,7 @@ import filelock
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from rigidformer_jax.errors import InputError, check_format_version, naming
-from rigidformer_jax.files import atomic
+from rigidformer_jax.files import atomic, file_lock
 from rigidformer_jax.training.checkpoints import Checkpoints
 
 FORMAT_VERSION = 1
@@ -75,17 +75,19 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Holds the folder for writing. The system frees the lock when the process ends, however it does."""
+        """Holds the folder for writing."""
         if self.exists():
-            with naming("choose another --workdir"):
+            try:
                 self.description()
+            except InputError as error:
+                raise InputError(f"{error} Choose another --workdir.") from None
         elif any(not path.name.startswith(".") for path in self.path.glob("*")):
             raise InputError(f"{self.path} holds files that are not a run's. Choose another --workdir.")
-        self.path.mkdir(parents=True, exist_ok=True)
+        lock = file_lock(self.path / _LOCK)
         try:
-            held = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
+            held = lock.acquire(blocking=False)
         except filelock.Timeout:
-            raise InputError(f"another run is writing to {self.path}.") from None
+            raise InputError(f"another run is writing to {self.path}, and holds {lock.lock_file}.") from None
         with held:
             yield
 
