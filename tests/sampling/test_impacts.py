@@ -108,7 +108,7 @@ def test_a_rolled_pair_collides_as_it_did_and_its_centre_of_mass_falls_as_it_did
 
     for row in np.flatnonzero(moved.any(axis=1)):
         centres, radius = after.poses[row, :, 1:, :3], thrown.radius[after.bodies[row]]
-        assert (centres[moved[row], :, 2].T > radius[moved[row]]).all()
+        assert (radius[moved[row]] < centres[moved[row], :, 2].T).all()
         gap = np.linalg.norm(centres[moved[row], None] - centres, axis=-1).min(axis=-1) - radius
         assert (gap > radius[moved[row], None])[:, after.present[row] & ~moved[row]].all()
 
