@@ -4,6 +4,7 @@ import math
 import pickle
 import re
 import threading
+import zipfile
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -74,12 +75,15 @@ def _unpickle(path: PathLike) -> Any:
     scalar = np.float64().__reduce__()[0]
     numbers = [type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]]
     try:
+        _verify(path)
         # NumPy 1 wrote its scalars under another module's name.
         with (
             _LOADING,
             torch.serialization.safe_globals([scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *numbers]),
         ):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except InputError:
+        raise
     except FileNotFoundError:
         raise InputError("no such file.") from None
     except (PermissionError, IsADirectoryError) as error:
@@ -91,6 +95,16 @@ def _unpickle(path: PathLike) -> Any:
         raise InputError(f"it holds {what}, which is not loaded because that could run code from the file.") from None
     except Exception:  # A damaged archive fails in whatever way its bytes lead to.
         raise InputError("not a complete torch checkpoint.") from None
+
+
+def _verify(path: PathLike) -> None:
+    """Torch writes a checksum for each record of its archive, unless told not to, but never reads one."""
+    with zipfile.ZipFile(path) as archive:
+        for record in (record for record in archive.infolist() if record.CRC):
+            try:
+                archive.read(record)
+            except zipfile.BadZipFile as error:
+                raise InputError(f"it is damaged ({error}). Copy or download it again.") from None
 
 
 def _choose(content: Mapping[str, Any], weights: Choice, path: PathLike) -> tuple[Any, Choice]:

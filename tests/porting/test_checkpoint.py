@@ -118,3 +118,17 @@ def test_foreign_and_damaged_files(content, save, tmp_path):
     }.items():
         with pytest.raises(InputError, match=f"{name}: .*{message}"):
             read_checkpoint(tmp_path / name)
+
+
+def test_a_flipped_bit_is_found(content, save, small_state):
+    path = save(content)
+    data = bytearray(path.read_bytes())
+    data[data.index(small_state[BIAS].tobytes())] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(InputError, match=r"model\.pth: it is damaged"):
+        read_checkpoint(path)
+
+
+def test_a_file_saved_without_checksums_opens(content, save, small_state, monkeypatch):
+    monkeypatch.setattr("torch.utils.serialization.config.save.compute_crc32", False)
+    assert np.array_equal(live(save(content))[BIAS], small_state[BIAS])

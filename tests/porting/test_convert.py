@@ -113,3 +113,12 @@ def test_a_file_that_changes_meanwhile_is_not_cached(content, save, tmp_path, mo
     with pytest.raises(InputError, match="changed while"):
         cache.converted(save(content))
     assert not list(tmp_path.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]])
+def test_a_damaged_conversion_is_made_anew(content, save, tmp_path, monkeypatch, damage):
+    monkeypatch.setenv("RIGIDFORMER_CACHE", str(tmp_path / "cache"))
+    path = save(content)
+    whole = cache.converted(path).read_bytes()
+    cache.converted(path).write_bytes(damage(whole))
+    assert cache.converted(path).read_bytes() == whole
