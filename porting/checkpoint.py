@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from porting.settings import author_config, read_config
+from porting.settings import author_config, read_config, read_view
 from porting.state import network_of, state_of
 from rigidformer_jax.errors import InputError, naming, require
 from rigidformer_jax.files import PathLike, atomic, sha256
@@ -39,7 +39,7 @@ def as_checkpoint(model: Model) -> Checkpoint:
     network = model.network
     if not isinstance(network, RigidFormer):
         raise InputError(f"this is a {network.kind} network, and only the released one exists in the author's code.")
-    return Checkpoint(model, author_config(network.config, model.strides), state_of(network))
+    return Checkpoint(model, author_config(network.config, model.strides, model.view), state_of(network))
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: PathLike) -> None:
@@ -66,7 +66,9 @@ def read_checkpoint(path: PathLike, weights: Choice = None) -> Checkpoint:
         tensors, kind = _choose(content, weights, path)
         state = _arrays(tensors)
         source = f"{f'the {kind} weights of ' if kind else ''}the torch checkpoint with SHA-256 {sha256(path)}"
-        model = Model(network_of(state, network_config), strides, *_origin(content, source))
+        model = Model(
+            network_of(state, network_config), strides, *_origin(content, source), view=read_view(content["config"])
+        )
         return Checkpoint(model, content["config"], state)
 
 

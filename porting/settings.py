@@ -6,6 +6,7 @@ from typing import Any
 
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.model.config import LAYERS, LEVELS, REGISTERS, NetworkConfig
+from rigidformer_jax.model.trained import View
 
 # The value that we implement, and the one that the author's code takes when the key is absent.
 _REQUIRED: dict[str, tuple[Any, Any]] = {
@@ -65,6 +66,9 @@ _DEFAULTED = {
 _SIZES = "data.object_scale_file"
 _BLOCK = "model.decoder.block_attn_res.block_size"
 _STRIDES = "data.random_step_size"
+_VIEW = "data.partial_view"
+# Where the author's configs expect the completion network.
+_COMPLETION = "checkpoints/completion/completion.pth"
 
 
 def _free(config: NetworkConfig) -> dict[str, dict[str, Any]]:
@@ -98,13 +102,15 @@ def _free(config: NetworkConfig) -> dict[str, dict[str, Any]]:
     }
 
 
-def author_config(network_config: NetworkConfig, strides: Sequence[int]) -> dict[str, Any]:
+def author_config(network_config: NetworkConfig, strides: Sequence[int], view: View = "full") -> dict[str, Any]:
     """The `model` section, and the `data` settings that belong to the weights, as the author's code reads them."""
     flat = {key: value for key, (value, _) in _REQUIRED.items()}
     for section, values in _free(network_config).items():
         flat |= {f"model.{section}{key}": value for key, value in values.items()}
     # Of the sizes file, the author's check asks only whether there is one.
     flat |= {_SIZES: "object_scales.json", f"{_STRIDES}.enable": True, f"{_STRIDES}.step_sizes": list(strides)}
+    if view != "full":
+        flat |= {f"{_VIEW}.enable": True, f"{_VIEW}.completion": _COMPLETION if view == "completed" else None}
     config: dict[str, Any] = {}
     for key, value in flat.items():
         *parents, leaf = key.split(".")
@@ -133,6 +139,14 @@ def read_config(config: Mapping[str, Any]) -> tuple[NetworkConfig, tuple[int, ..
             ", ".join(unknown),
         )
     return network, _strides(flat)
+
+
+def read_view(config: Mapping[str, Any]) -> View:
+    """What the bodies' points were in training."""
+    flat = dict(_leaves(config))
+    if not flat.get(f"{_VIEW}.enable"):
+        return "full"
+    return "completed" if flat.get(f"{_VIEW}.completion") else "seen"
 
 
 def _leaves(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

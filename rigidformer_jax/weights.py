@@ -12,7 +12,7 @@ import safetensors.numpy
 
 from rigidformer_jax.errors import InputError, check_format_version, naming
 from rigidformer_jax.files import PathLike, atomic
-from rigidformer_jax.model.trained import Model, read_settings, settings_of
+from rigidformer_jax.model.trained import VIEWS, Model, read_settings, settings_of
 
 FORMAT_VERSION = 1
 # One key, since the order of several would vary and with it the file's checksum.
@@ -28,6 +28,7 @@ def save_weights(model: Model, path: PathLike) -> None:
         "strides": model.strides,
         "frame_rate": model.frame_rate,
         "source": model.source,
+        "view": model.view,
     }
     tensors = {name: np.asarray(tensor, np.float32, order="C") for name, tensor in model.network.tensors().items()}
     about["crc32"] = _checksum(about, tensors)
@@ -42,6 +43,8 @@ def load_weights(path: PathLike) -> Model:
             check_format_version(about["format_version"], FORMAT_VERSION)
             kind, config = read_settings(about["model"])
             trained_for = tuple(about["strides"]), float(about["frame_rate"]), str(about["source"])
+            if (view := about.get("view", "full")) not in VIEWS:
+                raise InputError(f"its view is {view!r}, but it must be one of {', '.join(VIEWS)}.")
         except (KeyError, TypeError):
             raise InputError(_FOREIGN) from None
 
@@ -53,7 +56,7 @@ def load_weights(path: PathLike) -> Model:
                 raise InputError(f"tensor {name} has shape {list(tensor.shape)}, not {list(shapes[name])}.")
             if not np.isfinite(tensor).all():
                 raise InputError(f"tensor {name} is not finite.")
-        return Model(kind.of(config, jax.device_put(tensors)), *trained_for)
+        return Model(kind.of(config, jax.device_put(tensors)), *trained_for, view=view)
 
 
 def read_verified(path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

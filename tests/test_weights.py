@@ -42,6 +42,7 @@ def test_a_file_gives_back_the_weights_and_what_they_were_trained_for(path):
         (lambda tensors, about: about.update(format_version=2), "format version 2 is newer"),
         (lambda tensors, about: about.clear(), "not weights of rigidformer-jax"),
         (lambda tensors, about: about["model"].update(kind="other"), "model.kind is 'other'"),
+        (lambda tensors, about: about.update(view="half"), "its view is 'half'"),
         (lambda tensors, about: tensors.pop("frequencies"), "tensor frequencies is missing"),
         (lambda tensors, about: tensors.update(extra=np.zeros(1, np.float32)), "tensor extra is unknown"),
         (lambda tensors, about: tensors.update(frequencies=np.ones(9, np.float32)), r"frequencies has shape \[9\]"),
@@ -54,8 +55,9 @@ def test_a_foreign_or_newer_file_is_named(path, change, message):
         rf.load(rewritten(path, change, without=["crc32"]))
 
 
-def test_a_file_without_a_checksum_opens(path):
-    model = rf.load(rewritten(path, without=["crc32"]))
+def test_a_file_without_a_checksum_or_a_view_opens(path):
+    model = rf.load(rewritten(path, without=["crc32", "view"]))
+    assert model.view == "full"
     np.testing.assert_equal(tensors_of(model), tensors_of(converted()))
 
 
@@ -79,7 +81,9 @@ def test_the_checksum_covers_names_and_metadata(path, change):
 def test_no_flipped_bit_gives_other_weights(path, place, bit, part):
     content = bytearray(path.read_bytes())
     header = 8 + int.from_bytes(content[:8], "little")
-    content[int(place * {"about": content.index(b"crc32"), "header": header, "all": len(content)}[part])] ^= 1 << bit
+    content[int(place * {"about": content.index(b"crc32") + 20, "header": header, "all": len(content)}[part])] ^= (
+        1 << bit
+    )
     path.with_stem("flipped").write_bytes(content)
     try:
         model = rf.load(path.with_stem("flipped"), precision="highest")

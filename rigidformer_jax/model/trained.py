@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
@@ -19,6 +19,12 @@ from rigidformer_jax.scene.scene import Scene
 
 NETWORKS: Mapping[str, type[Network]] = {network.kind: network for network in (RigidFormer, Compact)}
 
+View = Literal["full", "seen", "completed"]
+VIEWS: Mapping[View, str] = {
+    "full": "whole shapes",
+    "seen": "the points that one depth camera sees",
+    "completed": "the points that one depth camera sees, with a predicted hidden side",
+}
 
 _STATIC = {"static": True}
 
@@ -50,6 +56,7 @@ class Model:
     frame_rate: float = dataclasses.field(metadata=_STATIC)
     source: str = dataclasses.field(metadata=_STATIC)  # where the weights came from, in words
     precision: Precision = dataclasses.field(default="high", metadata=_STATIC)
+    view: View = dataclasses.field(default="full", metadata=_STATIC)  # what its bodies' points were in training
 
     @functools.cached_property
     def _folded(self) -> dict[Form, Network]:
@@ -64,12 +71,21 @@ class Model:
         return self._folded[form]
 
     def check(self, scene: Scene) -> None:
+        self.check_view()
         self.check_timing(scene.stride, scene.frame_rate)
         self.network.check(scene)
 
     def pack(self, scenes: Sequence[Scene], frames: slice) -> tuple[PackedFrames, Placement]:
         packed, placement = pack(scenes, frames, paired=self.network.searches_points)
         return packed._replace(solids=self.network.solids(scenes, placement)), placement
+
+    def check_view(self, view: View = "full") -> None:
+        """A scene's points are taken for whole shapes, since nothing in them says otherwise."""
+        if view != self.view:
+            raise InputError(
+                f"the weights were trained on {VIEWS[self.view]}, not on {VIEWS[view]}. Choose other weights or, if "
+                f"your points are of that kind, pass dataclasses.replace(model, view={view!r}) in Python."
+            )
 
     def check_timing(self, stride: int, frame_rate: float) -> None:
         """The time step lives in the weights, so any other would give wrong motion."""

@@ -15,12 +15,14 @@ from porting.checkpoint import as_checkpoint
 from porting.convert import convert
 from rigidformer_jax.cli.main import main
 from rigidformer_jax.errors import InputError
+from rigidformer_jax.files import sha256
 from rigidformer_jax.model.config import NetworkConfig
 from rigidformer_jax.model.network import Network
 from rigidformer_jax.model.released import RigidFormer
 from rigidformer_jax.model.trained import Model
 from rigidformer_jax.weights import save_weights
 from tests import golden
+from tests.models import converted
 
 
 @settings(max_examples=4)
@@ -28,8 +30,9 @@ from tests import golden
     numbers=st.tuples(*[st.integers(1, 4)] * 6),
     strides=st.lists(st.integers(1, 20), min_size=1, max_size=3, unique=True),
     frame_rate=st.sampled_from([29.97, 60.0, 240.0]),
+    view=st.sampled_from(["seen", "completed", "full"]),
 )
-def test_a_round_trip_returns_the_same_file(tmp_path_factory, numbers, strides, frame_rate):
+def test_a_round_trip_returns_the_same_file(tmp_path_factory, numbers, strides, frame_rate, view):
     spare, heads, frequencies, *others = numbers
     config = NetworkConfig(heads * 2 * (3 * frequencies + spare), heads, frequencies, *others)
     rng = np.random.default_rng(numbers)
@@ -37,7 +40,7 @@ def test_a_round_trip_returns_the_same_file(tmp_path_factory, numbers, strides, 
     first, there, back = (
         tmp_path_factory.mktemp("trip") / name for name in ("a.safetensors", "b.pth", "c.safetensors")
     )
-    save_weights(Model(RigidFormer.of(config, tensors), tuple(strides), frame_rate, "a test"), first)
+    save_weights(Model(RigidFormer.of(config, tensors), tuple(strides), frame_rate, "a test", view=view), first)
     convert(first, there)
     convert(there, back)
     assert back.read_bytes() == first.read_bytes()
@@ -122,3 +125,27 @@ def test_a_damaged_conversion_is_made_anew(content, save, tmp_path, monkeypatch,
     whole = cache.converted(path).read_bytes()
     cache.converted(path).write_bytes(damage(whole))
     assert cache.converted(path).read_bytes() == whole
+
+
+@pytest.mark.parametrize(
+    ("settings", "view"),
+    [
+        ({"enable": True, "max_points": 1024, "completion": "completion.pth"}, "completed"),
+        ({"enable": True, "max_points": 1024, "completion": None}, "seen"),
+        ({"enable": False, "completion": "completion.pth"}, "full"),
+        (None, "full"),
+    ],
+)
+def test_the_view_is_kept_in_both_directions(content, save, tmp_path, settings, view):
+    content["config"]["data"]["partial_view"] = settings
+    convert(save(content), tmp_path / "ours.safetensors")
+    convert(tmp_path / "ours.safetensors", tmp_path / "back.pth")
+    assert [rf.load(tmp_path / name).view for name in ("ours.safetensors", "back.pth")] == [view, view]
+
+
+def test_a_conversion_that_was_cached_without_its_view_is_not_used(content, save, tmp_path, monkeypatch):
+    monkeypatch.setenv("RIGIDFORMER_CACHE", str(tmp_path))
+    content["config"]["data"]["partial_view"] = {"enable": True}
+    path = save(content)
+    save_weights(converted(), tmp_path / "converted" / f"{sha256(path)}-only-v1.safetensors")
+    assert rf.load(path).view == "seen"
