@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from porting.settings import author_config, read_config, read_view
-from porting.state import network_of, state_of
+from porting.state import dead_state, network_of, state_of
 from rigidformer_jax.errors import InputError, naming, require
 from rigidformer_jax.files import PathLike, atomic, sha256
 from rigidformer_jax.model.released import RigidFormer
@@ -64,7 +64,7 @@ def read_checkpoint(path: PathLike, weights: Choice = None) -> Checkpoint:
             raise InputError("it has no config, and the tensors alone do not say which function they belong to.")
         network_config, strides = read_config(content["config"])
         tensors, kind = _choose(content, weights, path)
-        state = _arrays(tensors)
+        state = _arrays(tensors, dead_state(network_config))
         source = f"{f'the {kind} weights of ' if kind else ''}the torch checkpoint with SHA-256 {sha256(path)}"
         model = Model(
             network_of(state, network_config), strides, *_origin(content, source), view=read_view(content["config"])
@@ -127,8 +127,8 @@ def _choose(content: Mapping[str, Any], weights: Choice, path: PathLike) -> tupl
     return content["model_state_dict"], kind
 
 
-def _arrays(tensors: Any) -> dict[str, np.ndarray]:
-    torch = require("torch", extra="porting")
+def _arrays(tensors: Any, dead: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The whole state. Where an unused tensor is absent or unfit for the author's code, that of `dead` stands in."""
     if not isinstance(tensors, Mapping):
         raise InputError("its weights are not a dict of tensors.")
     state = {}
@@ -136,14 +136,22 @@ def _arrays(tensors: Any) -> dict[str, np.ndarray]:
         key = str(stored).replace("_orig_mod.", "").removeprefix("module.")
         if key in state:
             raise InputError(f"tensor {key} is there twice, once as {stored}.")
-        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_meta:
-            raise InputError(f"{key} is not a dense tensor with values.")
-        counter = key.endswith("num_batches_tracked")
-        # Float32 holds the two half formats exactly.
-        if tensor.dtype not in ((torch.int64,) if counter else (torch.float32, torch.float16, torch.bfloat16)):
-            raise InputError(f"tensor {key} is {tensor.dtype}, not {torch.int64 if counter else torch.float32}.")
-        state[key] = (tensor if counter else tensor.detach().float()).numpy()
-    return state
+        try:
+            state[key] = _array(key, tensor)
+        except InputError:
+            if key not in dead:
+                raise
+    return state | {key: zeros for key, zeros in dead.items() if key not in state or state[key].shape != zeros.shape}
+
+
+def _array(key: str, tensor: Any) -> np.ndarray:
+    torch = require("torch", extra="porting")
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_meta:
+        raise InputError(f"{key} is not a dense tensor with values.")
+    # Float32 holds the two half formats exactly.
+    if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise InputError(f"tensor {key} is {tensor.dtype}, not {torch.float32}.")
+    return tensor.detach().float().numpy()
 
 
 def _origin(content: Mapping[str, Any], source: str) -> tuple[float, str]:

@@ -11,6 +11,9 @@ from rigidformer_jax.model.released import RigidFormer
 
 Form = Literal["same", "linear", "conv", "batched"]
 
+# An average with decay 0.9999 can pile up 10,000 roundings of float32, each up to 6e-8 of the value.
+_AVERAGING_ERROR = 6e-4
+
 
 class Key(NamedTuple):
     """One of the author's tensors, and the part of one of ours that holds it."""
@@ -156,9 +159,9 @@ def to_ours(state: Mapping[str, np.ndarray], config: NetworkConfig) -> dict[str,
     for key in KEYS:
         key.part(tensors[key.ours])[...] = state[key.theirs]
     # Only the rotary frequencies stand many times in the author's file and once in ours.
-    for key in KEYS:
-        if key.ours == "frequencies" and not np.array_equal(state[key.theirs], tensors[key.ours]):
-            raise InputError(
-                f"{key.theirs} differs from the last block's, but all blocks must share their frequencies."
-            )
+    copies = {key.theirs: state[key.theirs] for key in KEYS if key.ours == "frequencies"}
+    tensors["frequencies"] = np.median(list(copies.values()), axis=0)
+    for name, copy in copies.items():
+        if not np.allclose(copy, tensors["frequencies"], rtol=_AVERAGING_ERROR, atol=0):
+            raise InputError(f"{name} differs from the other blocks', but all must share their frequencies.")
     return tensors

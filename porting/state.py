@@ -24,9 +24,19 @@ _TWINS = {
 
 def state_shapes(config: NetworkConfig) -> Shapes:
     """All 485 keys."""
-    blank = {name: np.broadcast_to(0, tensor.shape) for name, tensor in RigidFormer(config).tensors().items()}
-    live = {key: tensor.shape for key, tensor in to_theirs(blank).items()}
+    live = _live_shapes(config)
     return live | _dead_shapes(live, config.token_width)
+
+
+def dead_state(config: NetworkConfig) -> dict[str, np.ndarray]:
+    """Zeros for the unused tensors."""
+    shapes = _dead_shapes(_live_shapes(config), config.token_width)
+    return {key: np.zeros(shape, np.int64 if key.endswith("tracked") else np.float32) for key, shape in shapes.items()}
+
+
+def _live_shapes(config: NetworkConfig) -> Shapes:
+    blank = {name: np.broadcast_to(0, tensor.shape) for name, tensor in RigidFormer(config).tensors().items()}
+    return {key: tensor.shape for key, tensor in to_theirs(blank).items()}
 
 
 def _dead_shapes(live: Shapes, width: int) -> Shapes:
@@ -47,18 +57,15 @@ def _dead_shapes(live: Shapes, width: int) -> Shapes:
 
 
 def state_of(network: RigidFormer) -> dict[str, np.ndarray]:
-    """What the author's strict loading asks for. Unused tensors are zero."""
-    live = to_theirs(network.tensors())
-    return {
-        key: live[key] if key in live else np.zeros(shape, np.int64 if key.endswith("tracked") else np.float32)
-        for key, shape in state_shapes(network.config).items()
-    }
+    """What the author's strict loading asks for."""
+    return to_theirs(network.tensors()) | dead_state(network.config)
 
 
 def network_of(state: Mapping[str, np.ndarray], config: NetworkConfig) -> RigidFormer:
-    """Our network. Every key must be there, in its shape, and nothing else."""
-    shapes = state_shapes(config)
-    for fault, keys in (("missing", shapes.keys() - state.keys()), ("unknown", state.keys() - shapes.keys())):
+    """Our network. Every used key must be there, in its shape. Unused ones are not looked at, and no other may be."""
+    shapes = _live_shapes(config)
+    unknown = state.keys() - state_shapes(config).keys()
+    for fault, keys in (("missing", shapes.keys() - state.keys()), ("unknown", unknown)):
         if keys:
             others = f", and {len(keys) - 1} more" if len(keys) > 1 else ""
             raise InputError(f"tensor {min(keys)} is {fault}{others}.")

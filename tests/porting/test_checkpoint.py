@@ -85,7 +85,6 @@ def test_half_precision_is_widened_exactly(content, save):
     ("key", "tensor", "message"),
     [
         (BIAS, None, "is missing"),
-        ("anchor_query_proj.bias", None, "is missing"),
         ("predictor.surprise", torch.ones(1), "is unknown"),
         (BIAS, torch.ones(1), r"has shape \[1\], but the config implies \[3\]"),
         (BIAS, torch.tensor([0, torch.nan, 0]), "is not finite"),
@@ -132,3 +131,29 @@ def test_a_flipped_bit_is_found(content, save, small_state):
 def test_a_file_saved_without_checksums_opens(content, save, small_state, monkeypatch):
     monkeypatch.setattr("torch.utils.serialization.config.save.compute_crc32", False)
     assert np.array_equal(live(save(content))[BIAS], small_state[BIAS])
+
+
+def test_unused_tensors_may_be_anything(content, save, small_state):
+    spoilt = {
+        "anchor_query_proj.weight": torch.full((48, 9), torch.nan),
+        "predictor._pen_head.weight": torch.ones(2),
+        "decoder.state_norm.weight": torch.ones(48, dtype=torch.float64),
+        "shared_obj_encoder.bn1.num_batches_tracked": torch.tensor(7.5),
+    }
+    content["model_state_dict"] |= spoilt
+    del content["model_state_dict"]["anchor_query_proj.bias"]
+    model, _, state = read_checkpoint(save(content))
+    assert all(np.array_equal(x, small_state[key]) for key, x in to_theirs(model.network.tensors()).items())
+    # The author's code still gets every key, and the file's own values where they fit.
+    assert {key: x.shape for key, x in state.items()} == state_shapes(golden.CONFIGS["small"])
+    assert np.array_equal(state["predictor._pen_head.bias"], small_state["predictor._pen_head.bias"])
+
+
+def test_frequencies_may_differ_by_the_rounding_of_an_average(content, save, small_state):
+    keys = [key for key, entry in golden.state_dict().items() if key.endswith("freqs") and entry["live"]]
+    for key, drift in zip(keys, np.linspace(-7.5e-5, 7.5e-5, 16), strict=True):
+        content["model_state_dict"][key] *= 1 + drift
+    np.testing.assert_allclose(live(save(content))[keys[0]], small_state[keys[0]], rtol=3e-7)
+    content["model_state_dict"][keys[-1]] *= 1.002
+    with pytest.raises(InputError, match=f"{keys[-1]} differs"):
+        read_checkpoint(save(content))

@@ -75,7 +75,7 @@ def test_failures_leave_the_folder_as_it_was(content, save, tmp_path, monkeypatc
     for arguments, message in {
         "model.pth taken.safetensors": "never overwritten",
         "model.pth out.pth": "one must end in .pth",
-        "bad.pth out.safetensors": "and 484 more",
+        "bad.pth out.safetensors": "and 339 more",
         "taken.safetensors out.pth": "not a complete .safetensors file",
         "taken.safetensors out.pth --weights ema": "no choice",
     }.items():
