@@ -1,4 +1,4 @@
-"""Reads and writes the author's `.pth` files."""
+"""Reads and writes the author's `.pth` files. EmbodiChain exports `.pt` files of the same form."""
 
 import math
 import pickle
@@ -6,6 +6,7 @@ import re
 import threading
 import zipfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -55,11 +56,11 @@ def write_checkpoint(checkpoint: Checkpoint, path: PathLike) -> None:
 
 
 def read_checkpoint(path: PathLike, weights: Choice = None) -> Checkpoint:
-    """Reads a released, averaged or training checkpoint. `weights` chooses from one that holds both kinds."""
+    """Reads a released, averaged, training or exported file. `weights` chooses from one that holds both kinds."""
     with naming(path):
         content = _unpickle(path)
         if not isinstance(content, Mapping) or not isinstance(content.get("model_state_dict"), Mapping):
-            raise InputError("not a checkpoint of RigidFormer: it has no model_state_dict.")
+            raise InputError("not a checkpoint of RigidFormer: it has no model_state_dict." + _export_first(path))
         if not isinstance(content.get("config"), Mapping):
             raise InputError("it has no config, and the tensors alone do not say which function they belong to.")
         network_config, strides = read_config(content["config"])
@@ -94,9 +95,16 @@ def _unpickle(path: PathLike) -> Any:
         # Torch's own message advises switching the protection off.
         named = re.search(r"GLOBAL (\S+)", str(error))
         what = named[1] if named else "something other than tensors and plain values"
-        raise InputError(f"it holds {what}, which is not loaded because that could run code from the file.") from None
+        raise InputError(
+            f"it holds {what}, which is not loaded because that could run code from the file.{_export_first(path)}"
+        ) from None
     except Exception:  # A damaged archive fails in whatever way its bytes lead to.
         raise InputError("not a complete torch checkpoint.") from None
+
+
+def _export_first(path: PathLike) -> str:
+    advice = " If it is a training checkpoint of EmbodiChain, give the file that its `export` writes."
+    return advice if Path(path).suffix == ".pt" else ""
 
 
 def _verify(path: PathLike) -> None:
@@ -120,11 +128,18 @@ def _choose(content: Mapping[str, Any], weights: Choice, path: PathLike) -> tupl
                 "or `--weights raw`, and use that file. In Python, pass weights='ema' or weights='raw'."
             )
         return content["ema_state_dict" if weights == "ema" else "model_state_dict"], weights
-    kind: Choice = "ema" if "ema_decay" in content else "raw" if "optimizer_state_dict" in content else None
+    kind = _kind(content)
     if weights not in (None, kind):
         held = f"only {kind} weights" if kind else "one set of weights"
         raise InputError(f"it holds {held}, so there is no choice of {weights!r}.")
     return content["model_state_dict"], kind
+
+
+def _kind(content: Mapping[str, Any]) -> Choice:
+    match content.get("source"):
+        case {"format": "embodichain.sl", "weights": "ema" | "raw" as kind}:
+            return kind
+    return "ema" if "ema_decay" in content else "raw" if "optimizer_state_dict" in content else None
 
 
 def _arrays(tensors: Any, dead: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -83,8 +83,8 @@ class Model:
         """A scene's points are taken for whole shapes, since nothing in them says otherwise."""
         if view != self.view:
             raise InputError(
-                f"the weights were trained on {VIEWS[self.view]}, not on {VIEWS[view]}. Choose other weights or, if "
-                f"your points are of that kind, pass dataclasses.replace(model, view={view!r}) in Python."
+                f"the weights were trained on {VIEWS[self.view]}, not on {VIEWS[view]}. Choose other weights, or "
+                f"overrule this in Python with dataclasses.replace(model, view={view!r})."
             )
 
     def check_timing(self, stride: int, frame_rate: float) -> None:

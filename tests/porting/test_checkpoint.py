@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import rigidformer_jax as rf
 from porting.checkpoint import read_checkpoint
 from porting.keys import to_theirs
 from porting.state import state_shapes
@@ -128,8 +129,9 @@ def test_a_flipped_bit_is_found(content, save, small_state):
         read_checkpoint(path)
 
 
-def test_a_file_saved_without_checksums_opens(content, save, small_state, monkeypatch):
-    monkeypatch.setattr("torch.utils.serialization.config.save.compute_crc32", False)
+def test_a_file_saved_without_checksums_opens(content, save, small_state, request):
+    torch.serialization.set_crc32_options(False)
+    request.addfinalizer(lambda: torch.serialization.set_crc32_options(True))
     assert np.array_equal(live(save(content))[BIAS], small_state[BIAS])
 
 
@@ -157,3 +159,22 @@ def test_frequencies_may_differ_by_the_rounding_of_an_average(content, save, sma
     content["model_state_dict"][keys[-1]] *= 1.002
     with pytest.raises(InputError, match=f"{keys[-1]} differs"):
         read_checkpoint(save(content))
+
+
+@pytest.mark.parametrize(("held", "absent"), [("ema", "raw"), ("raw", "ema")])
+def test_an_export_of_embodichain_loads_and_says_which_weights_it_holds(content, save, small_state, held, absent):
+    source = {"format": "embodichain.sl", "author_revision": "160fe08", "num_updates": 5000, "weights": held}
+    path = save({key: content[key] for key in ("model_state_dict", "config")} | {"source": source}, "model.pt")
+    for weights in (None, held):
+        model = rf.load(path, weights=weights)
+        assert model.source.startswith(f"the {held} weights")
+        assert np.array_equal(to_theirs(model.network.tensors())[BIAS], small_state[BIAS])
+    with pytest.raises(InputError, match=f"only {held} weights, so there is no choice of '{absent}'"):
+        rf.load(path, weights=absent)
+
+
+@pytest.mark.parametrize("random_state", [None, np.zeros(624, np.uint32)])
+def test_a_training_checkpoint_of_embodichain_is_sent_to_its_export(save, random_state):
+    path = save({"signature": {"family": "rigidformer-author-v1"}, "learner": {}, "rng": random_state}, "last.pt")
+    with pytest.raises(InputError, match="last.pt: .* EmbodiChain, give the file that its `export` writes"):
+        read_checkpoint(path)
