@@ -5,27 +5,30 @@ import sys
 from pathlib import Path
 
 from porting.checkpoint import AUTHOR_FRAME_RATE, SUFFIXES, Choice, as_checkpoint, read_checkpoint, write_checkpoint
+from rigidformer_jax.api import load
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.files import PathLike, refuse_existing
-from rigidformer_jax.weights import load_weights, save_weights
+from rigidformer_jax.model.trained import Model
+from rigidformer_jax.weights import save_weights
 
 
 def convert(source: PathLike, target: PathLike, weights: Choice = None) -> None:
-    """Writes the new file `target`; the suffixes give the direction. `weights` chooses from a training checkpoint."""
-    source, target = Path(source), Path(target)
+    """Writes the new file `target`, in the form that its suffix names. The other arguments are those of `load`."""
+    target, from_torch = Path(target), Path(source).suffix in SUFFIXES and not Path(source).is_dir()
     refuse_existing(target)
-    if source.suffix in SUFFIXES and target.suffix == ".safetensors":
-        save_weights(read_checkpoint(source, weights).model, target)
-    elif source.suffix == ".safetensors" and target.suffix in SUFFIXES:
-        _to_torch(source, target, weights)
+    if target.suffix == ".safetensors" and Path(source).suffix != ".safetensors":
+        # `load` would leave a second copy of a .pth file's weights in the cache.
+        save_weights(read_checkpoint(source, weights).model if from_torch else load(source, weights=weights), target)
+    elif target.suffix in SUFFIXES and not from_torch:
+        _to_torch(load(source, weights=weights), source, target)
     else:
-        raise InputError(f"cannot convert {source} to {target}: one must end in .pth and the other in .safetensors.")
+        raise InputError(
+            f"cannot convert {source} to {target}: the new file must end in .pth or .safetensors, and be of another "
+            "kind than the source."
+        )
 
 
-def _to_torch(source: Path, target: Path, weights: Choice) -> None:
-    if weights is not None:
-        raise InputError(f"{source} holds one set of weights, so there is no choice of {weights!r}.")
-    model = load_weights(source)
+def _to_torch(model: Model, source: PathLike, target: Path) -> None:
     with naming(source):
         checkpoint = as_checkpoint(model)
     write_checkpoint(checkpoint, target)

@@ -1,13 +1,13 @@
-"""`convert`: weights from `.pth` to `.safetensors`, or back."""
+"""`convert`: any weights as a `.safetensors` or `.pth` file."""
 
 import argparse
 from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="IN", type=Path, help="a .pth or .safetensors file")
-    parser.add_argument("target", metavar="OUT", type=Path, help="a new file of the other kind")
-    parser.add_argument("--weights", choices=("ema", "raw"), help="which to take from a .pth file that holds both")
+    parser.add_argument("source", metavar="IN", help="a .pth, .pt or .safetensors file, a run folder or a name")
+    parser.add_argument("target", metavar="OUT", type=Path, help="a new .safetensors or .pth file")
+    parser.add_argument("--weights", choices=("ema", "raw"), help="which to take from a source that holds both")
 
 
 def run(args: argparse.Namespace) -> None:

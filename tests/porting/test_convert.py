@@ -1,4 +1,5 @@
 import concurrent.futures
+import dataclasses
 import shutil
 import subprocess
 import sys
@@ -22,7 +23,7 @@ from rigidformer_jax.model.released import RigidFormer
 from rigidformer_jax.model.trained import Model
 from rigidformer_jax.weights import save_weights
 from tests import golden
-from tests.models import converted
+from tests.models import converted, tensors_of
 
 
 @settings(max_examples=4)
@@ -74,7 +75,10 @@ def test_failures_leave_the_folder_as_it_was(content, save, tmp_path, monkeypatc
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     for arguments, message in {
         "model.pth taken.safetensors": "never overwritten",
-        "model.pth out.pth": "one must end in .pth",
+        "model.pth out.pth": "another kind than the source",
+        "compact out.npz": "must end in .pth or .safetensors",
+        "compact out.pth": "compact: this is a compact network, and only the released one",
+        "./compact out.pth": "no such file or run folder",
         "bad.pth out.safetensors": "and 339 more",
         "taken.safetensors out.pth": "not a complete .safetensors file",
         "taken.safetensors out.pth --weights ema": "no choice",
@@ -149,3 +153,21 @@ def test_a_conversion_that_was_cached_without_its_view_is_not_used(content, save
     path = save(content)
     save_weights(converted(), tmp_path / "converted" / f"{sha256(path)}-only-v1.safetensors")
     assert rf.load(path).view == "seen"
+
+
+def test_a_name_is_a_source(tmp_path):
+    assert main(["convert", "compact", str(tmp_path / "out.safetensors")]) == 0
+    np.testing.assert_equal(tensors_of(rf.load(tmp_path / "out.safetensors")), tensors_of(rf.load("compact")))
+
+
+@pytest.mark.parametrize(("flags", "kind", "name"), [([], "ema", "a.pth"), (["--weights=raw"], "raw", "a.safetensors")])
+def test_a_run_folder_is_a_source(tmp_path, monkeypatch, flags, kind, name):
+    def read_model(path, weights):
+        return dataclasses.replace(converted(), source=f"{weights} of {path.name}")
+
+    monkeypatch.setattr("rigidformer_jax.training.export.read_model", read_model)
+    (tmp_path / "run").mkdir()
+    assert main(["convert", str(tmp_path / "run"), str(tmp_path / name), *flags]) == 0
+    model = rf.load(tmp_path / name)
+    assert model.source == f"{kind} of run"
+    np.testing.assert_equal(tensors_of(model), tensors_of(converted()))
