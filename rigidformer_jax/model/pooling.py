@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from rigidformer_jax.model.precision import widen
 from rigidformer_jax.scene.capacity import TILE
@@ -21,27 +21,30 @@ def _chained(length: int) -> bool:
     return length <= TILE and jax.default_backend() == "gpu"
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def _max(x: Float[Array, "T N length C"], length: int) -> Float[Array, "T N C"]:
-    return _chain(jnp.maximum, x) if _chained(length) else x.max(axis=2)
+@jax.custom_jvp
+def _max(x: Float[Array, "T N length C"]) -> Float[Array, "T N C"]:
+    return _chain(jnp.maximum, x) if _chained(x.shape[2]) else x.max(axis=2)
 
 
-def _max_forward(x: Array, length: int) -> tuple[Array, Array]:
-    largest = _max(x, length)
-    if not _chained(length):
-        return largest, jnp.argmax(x, axis=2)
-    winner = jnp.zeros(largest.shape, jnp.int8)
-    for place, value in reversed(list(enumerate(jnp.unstack(x, axis=2)))):
-        winner = jnp.where(value == largest, place, winner)
-    return largest, winner
+@_max.defjvp
+def _max_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (x,), (tangent,) = primals, tangents
+    largest = _max(x)
+    if _chained(x.shape[2]):
+        winner = jnp.zeros(largest.shape, jnp.int8)
+        for place, value in reversed(list(enumerate(jnp.unstack(x, axis=2)))):
+            winner = jnp.where(value == largest, place, winner)
+    else:
+        winner = jnp.argmax(x, axis=2)
+    return largest, _pick(tangent, winner)
 
 
-def _max_backward(length: int, winner: Array, gradient: Array) -> tuple[Array]:
-    # The first maximum takes the whole gradient, so repeats that fill spare places get none and `x` need not be kept.
-    return (jnp.where(jnp.arange(length)[:, None] == winner[:, :, None], gradient[:, :, None], 0),)
-
-
-_max.defvjp(_max_forward, _max_backward)
+# The checkpoint makes a gradient keep `winner`, and not a mask as large as `x`.
+@functools.partial(jax.checkpoint, prevent_cse=False)
+def _pick(x: Float[Array, "T N length C"], winner: Int[Array, "T N C"]) -> Float[Array, "T N C"]:
+    # The first maximum takes the whole gradient, so repeats that fill spare places get none.
+    wins = jnp.arange(x.shape[2])[:, None] == winner[:, :, None]
+    return jax.lax.reduce_sum(jnp.where(wins, x, 0), (2,))
 
 
 @jax.custom_jvp
@@ -53,16 +56,16 @@ _sum.defjvps(lambda tangent, *_: tangent.sum(axis=2))
 
 
 def _max_over_tiles(x: Float[Array, "T K C"], layout: Layout) -> Float[Array, "T O C"]:
-    return x if layout.tiles_are_bodies else _max(layout.to_bodies(x), layout.tiles.shape[1])
+    return x if layout.tiles_are_bodies else _max(layout.to_bodies(x))
 
 
 def body_max(x: Float[Array, "T K places C"], layout: Layout) -> Float[Array, "T O C"]:
     # The barriers here keep each pass over the points a kernel of its own.
-    return _max_over_tiles(jax.lax.optimization_barrier(_max(x, x.shape[2])), layout)
+    return _max_over_tiles(jax.lax.optimization_barrier(_max(x)), layout)
 
 
 def body_max_and_sum(x: Float[Array, "T K places C"], layout: Layout) -> tuple[Array, Array]:
-    largest, total = jax.lax.optimization_barrier((_max(x, x.shape[2]), _sum(widen(x))))
+    largest, total = jax.lax.optimization_barrier((_max(x), _sum(widen(x))))
     return _max_over_tiles(largest, layout), layout.sum_over_tiles(total)
 
 

@@ -10,6 +10,7 @@ A body with t tiles keeps its point of rank r in tile `r % t`, at place `r // t`
 farthest-point order lies in the first half of every tile, and likewise the first quarter and eighth.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -60,7 +61,7 @@ class Layout(NamedTuple):
         return values if self.tiles_are_bodies else values[:, self.owner]
 
     def to_bodies(self, values: Float[Array, "T K ..."]) -> Float[Array, "T O t ..."]:
-        """The values of each body's tiles. Spare entries repeat the first, and must receive no gradient."""
+        """The values of each body's tiles. Spare entries repeat the first, and have no derivative."""
         if self.tiles_are_bodies:
             return values[:, :, None]
         return _gather_tiles(values, self.tiles, self.owner, self.rank[:, 0])
@@ -77,22 +78,21 @@ class Layout(NamedTuple):
         return values.reshape(len(values), -1, values.shape[-1])[:, self.anchors]
 
 
-@jax.custom_vjp
+@jax.custom_jvp
 def _gather_tiles(values: Array, tiles: Array, owner: Array, number: Array) -> Array:
     return values[:, tiles]
 
 
-def _gather_tiles_forward(
-    values: Array, tiles: Array, owner: Array, number: Array
-) -> tuple[Array, tuple[Array, Array]]:
-    return values[:, tiles], (owner, number)
+@_gather_tiles.defjvp
+def _gather_tiles_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    gathered = _gather_tiles(*primals)
+    return gathered, _scatter_tiles(tangents[0], *primals[2:], gathered.shape)
 
 
-def _gather_tiles_backward(saved: tuple[Array, Array], gradient: Array) -> tuple[Array, None, None, None]:
-    # Each tile is gathered once, so the gradient is the inverse gather. A scatter would be slow or not reproducible.
-    owner, number = saved
-    real = (number < gradient.shape[2]).reshape(number.shape + (1,) * (gradient.ndim - 3))
-    return jnp.where(real, gradient[:, owner, jnp.minimum(number, gradient.shape[2] - 1)], 0), None, None, None
-
-
-_gather_tiles.defvjp(_gather_tiles_forward, _gather_tiles_backward)
+# Each tile is gathered once, so a scatter does the same. As the tangent, it makes the gradient a gather, where a
+# scatter would be slow or not reproducible. The checkpoint makes a gradient keep only the indices.
+@functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=3)
+def _scatter_tiles(values: Array, owner: Array, number: Array, shape: tuple[int, ...]) -> Array:
+    real = (number < shape[2]).reshape(number.shape + (1,) * (values.ndim - 2))
+    places = jnp.zeros(shape, values.dtype).at[:, owner, jnp.minimum(number, shape[2] - 1)]
+    return places.add(jnp.where(real, values, 0), mode="promise_in_bounds")

@@ -16,22 +16,43 @@ def normal(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
+def layout_of(points):
+    sizes = Sizes(np.array([len(points)]), np.array(points))
+    return place(sizes, np.array([1]), shared_capacity(sizes)).layout
+
+
 @pytest.mark.parametrize("written_for", ["cpu", "gpu"])
-def test_pools_and_their_gradients_are_those_of_plain_reductions(written_for, monkeypatch):
+@pytest.mark.parametrize(("points", "starts"), [([130, 20, 100], [3, 4, 6]), ([60, 20, 8], [1, 2, 3])])
+def test_pools_and_their_derivatives_are_those_of_plain_reductions(written_for, points, starts, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: written_for)
-    sizes = Sizes(np.array([3]), np.array([130, 20, 100]))
-    layout = place(sizes, np.array([1]), shared_capacity(sizes)).layout
-    x, weights = normal(0, 2, len(layout.owner), 8, 5), normal(1, 2, 2, 3, 5)
+    layout = layout_of(points)
+    (x, direction), weights = normal(0, 2, 2, len(layout.owner), 8, 5), normal(1, 2, 2, 3, 5)
 
     def ours(x):
         return jnp.sum(weights * jnp.stack(pooling.body_max_and_sum(x, layout))[:, :, :3])
 
     def plain(x):
-        pools = [[pool(body, axis=(1, 2)) for body in (x[:, :3], x[:, 3:4], x[:, 4:6])] for pool in (jnp.max, jnp.sum)]
+        pools = [[pool(body, axis=(1, 2)) for body in jnp.split(x, starts, axis=1)[:3]] for pool in (jnp.max, jnp.sum)]
         return jnp.sum(weights * jnp.array(pools).swapaxes(1, 2))
 
-    for actual, expected in zip(*(jax.jit(jax.value_and_grad(f))(x) for f in (ours, plain)), strict=True):
+    def results(f):
+        return jax.jit(lambda x: (*jax.jvp(f, (x,), (direction,)), jax.grad(f)(x)))(x)
+
+    for actual, expected in zip(results(ours), results(plain), strict=True):
         np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
+def test_the_pools_gradient_scatters_nothing_and_keeps_nothing_for_each_point(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    layout = layout_of([130, 20, 100])
+    x = normal(0, 2, len(layout.owner), 32, 40)
+
+    def total(x):
+        return sum(pool.sum() for pool in pooling.body_max_and_sum(x, layout))
+
+    assert "scatter" not in jax.jit(jax.grad(total)).lower(x).as_text()
+    kept = [jax.tree.leaves(jax.eval_shape(lambda x: jax.vjp(total, x)[1], points)) for points in (x, x[:, :, :8])]
+    assert kept[0] and kept[0] == kept[1]
 
 
 @pytest.mark.parametrize(
