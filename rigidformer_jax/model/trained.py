@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import jax
+from flax import nnx
 
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.model.compact.network import Compact
-from rigidformer_jax.model.folding import compiled_fold
+from rigidformer_jax.model.folding import Folds
 from rigidformer_jax.model.network import Network
-from rigidformer_jax.model.precision import Form, Precision, fastest_form, resolve
+from rigidformer_jax.model.precision import Precision, fastest_form, resolve
 from rigidformer_jax.model.released import RigidFormer
 from rigidformer_jax.scene.packed import PackedFrames, pack
 from rigidformer_jax.scene.placement import Placement
@@ -59,16 +60,21 @@ class Model:
     view: View = dataclasses.field(default="full", metadata=_STATIC)  # what its bodies' points were in training
 
     @functools.cached_property
-    def _folded(self) -> dict[Form, Network]:
-        return {}
+    def _folds(self) -> Folds:
+        return Folds()
 
     def folded(self, *, bodies: int) -> Network:
-        """The network in its fastest form for steps of this many bodies."""
+        """The network, as it is now, in its fastest form for steps of this many bodies."""
         precision = resolve(self.precision)
-        form = fastest_form(precision, bodies=bodies)
-        if form not in self._folded:
-            self._folded[form] = compiled_fold(self.network, precision, form)
-        return self._folded[form]
+        return self._folds.of(self.network, precision, fastest_form(precision, bodies=bodies))
+
+    def trainable(self) -> "Model":
+        """True for each parameter, and False for statistics and constants: a `mask` for optax's weight decay."""
+
+        def mark(variable: nnx.Variable) -> nnx.Variable:
+            return jax.tree.map(lambda _: isinstance(variable, nnx.Param), variable)
+
+        return jax.tree.map(mark, self, is_leaf=lambda node: isinstance(node, nnx.Variable))
 
     def check(self, scene: Scene) -> None:
         self.check_view()
