@@ -31,7 +31,16 @@ def resolve(precision: str) -> Precision:
     if precision not in get_args(Precision):
         raise InputError(f"precision is {precision!r}, but it must be one of {', '.join(get_args(Precision))}.")
     # Three bfloat16 passes only pay where there are matrix units.
-    return "highest" if precision == "high" and jax.default_backend() == "cpu" else precision  # type: ignore[return-value]
+    if precision == "high" and jax.default_backend() == "cpu":
+        return "highest"
+    return "highest" if any(map(_lacks_bfloat16, jax.devices())) else precision  # type: ignore[return-value]
+
+
+def _lacks_bfloat16(device: jax.Device) -> bool:
+    """NVIDIA's GPUs before Ampere refuse the products of `high`, and emulate those of `bfloat16` in float32."""
+    # NVIDIA's capabilities read "7.5", and AMD's "gfx90a".
+    major = getattr(device, "compute_capability", "").partition(".")[0]
+    return major.isdigit() and int(major) < 8
 
 
 def narrow(x: Array, precision: Precision) -> Array:
