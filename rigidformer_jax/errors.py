@@ -2,8 +2,19 @@
 
 import contextlib
 import importlib
+import shlex
+import sys
 from collections.abc import Iterator
 from types import ModuleType
+
+# What the extras of pyproject.toml install. This project's own name is not on PyPI, so a hint must not ask for it.
+EXTRAS = {
+    "newton": ["newton>=1.9,<2"],
+    "video": ["imageio-ffmpeg>=0.5"],
+    "pybullet": ["pybullet>=3.2.6"],
+    "porting": ["torch>=2.6"],
+    "parity": ["torch>=2.6", "roma", "einops", "tqdm", "PyYAML"],
+}
 
 
 class InputError(ValueError):
@@ -25,8 +36,8 @@ def check_format_version(version: int, known: int) -> None:
 
 
 def install_line(extra: str) -> str:
-    """pip finds the extra in the installed copy, whether that came from a clone, a wheel or a URL."""
-    return f'pip install "rigidformer-jax[{extra}]"'
+    """The command that adds this extra's packages to the environment that is running."""
+    return shlex.join([sys.executable, "-m", "pip", "install", *EXTRAS[extra]])
 
 
 def require(module: str, *, extra: str) -> ModuleType:

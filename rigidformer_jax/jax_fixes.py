@@ -3,11 +3,11 @@
 from typing import Any
 
 import jax
-from jax._src import tree_util
+import jaxlib
 
 
 def _keep_sums_from_the_cpu_library() -> None:
-    """JAX 0.10 hands reductions to a library which gets `jnp.sum(a[..., None, :] * b, -1)` wrong for some shapes.
+    """Version 0.10.2 hands reductions to a library that can get `jnp.sum(a[..., None, :] * b, -1)` wrong.
 
     `XLA_FLAGS` would come too late for a program that has used JAX already, and a compiler option of ours would not
     reach a user's own `jax.jit` of `pure_rollout`.
@@ -31,6 +31,9 @@ class _PytreeTypes:
         return jax.tree_util.is_tree_node(kind)  # type: ignore[attr-defined]
 
 
-if jax.__version_info__[:2] == (0, 10):
+if jaxlib.__version__ == "0.10.2":
     _keep_sums_from_the_cpu_library()
-vars(tree_util).setdefault("_registry", _PytreeTypes())
+if jax.__version_info__ >= (0, 12, 2):
+    from jax._src import tree_util
+
+    vars(tree_util).setdefault("_registry", _PytreeTypes())
