@@ -39,7 +39,7 @@ class Folds:
 
     def __init__(self) -> None:
         self._weights: list[jax.Array] = []
-        self._structure = jax.tree.structure([])
+        self._structure: object = jax.tree.structure([])
         self._forms: dict[tuple[Precision, Form], Network] = {}
 
     def of(self, network: Network, precision: Precision, form: Form) -> Network:
