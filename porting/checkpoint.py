@@ -1,16 +1,18 @@
-"""Reads and writes the author's `.pth` files."""
+"""Reads and writes the author's `.pth` files. EmbodiChain exports `.pt` files of the same form."""
 
 import math
 import pickle
 import re
 import threading
+import zipfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from porting.settings import author_config, read_config
-from porting.state import network_of, state_of
+from porting.settings import author_config, read_config, read_view
+from porting.state import dead_state, network_of, state_of
 from rigidformer_jax.errors import InputError, naming, require
 from rigidformer_jax.files import PathLike, atomic, sha256
 from rigidformer_jax.model.released import RigidFormer
@@ -38,7 +40,7 @@ def as_checkpoint(model: Model) -> Checkpoint:
     network = model.network
     if not isinstance(network, RigidFormer):
         raise InputError(f"this is a {network.kind} network, and only the released one exists in the author's code.")
-    return Checkpoint(model, author_config(network.config, model.strides), state_of(network))
+    return Checkpoint(model, author_config(network.config, model.strides, model.view), state_of(network))
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: PathLike) -> None:
@@ -54,18 +56,20 @@ def write_checkpoint(checkpoint: Checkpoint, path: PathLike) -> None:
 
 
 def read_checkpoint(path: PathLike, weights: Choice = None) -> Checkpoint:
-    """Reads a released, averaged or training checkpoint. `weights` chooses from one that holds both kinds."""
+    """Reads a released, averaged, training or exported file. `weights` chooses from one that holds both kinds."""
     with naming(path):
         content = _unpickle(path)
         if not isinstance(content, Mapping) or not isinstance(content.get("model_state_dict"), Mapping):
-            raise InputError("not a checkpoint of RigidFormer: it has no model_state_dict.")
+            raise InputError("not a checkpoint of RigidFormer: it has no model_state_dict." + _export_first(path))
         if not isinstance(content.get("config"), Mapping):
             raise InputError("it has no config, and the tensors alone do not say which function they belong to.")
         network_config, strides = read_config(content["config"])
         tensors, kind = _choose(content, weights, path)
-        state = _arrays(tensors)
+        state = _arrays(tensors, dead_state(network_config))
         source = f"{f'the {kind} weights of ' if kind else ''}the torch checkpoint with SHA-256 {sha256(path)}"
-        model = Model(network_of(state, network_config), strides, *_origin(content, source))
+        model = Model(
+            network_of(state, network_config), strides, *_origin(content, source), view=read_view(content["config"])
+        )
         return Checkpoint(model, content["config"], state)
 
 
@@ -74,12 +78,15 @@ def _unpickle(path: PathLike) -> Any:
     scalar = np.float64().__reduce__()[0]
     numbers = [type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]]
     try:
+        _verify(path)
         # NumPy 1 wrote its scalars under another module's name.
         with (
             _LOADING,
             torch.serialization.safe_globals([scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *numbers]),
         ):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except InputError:
+        raise
     except FileNotFoundError:
         raise InputError("no such file.") from None
     except (PermissionError, IsADirectoryError) as error:
@@ -88,9 +95,26 @@ def _unpickle(path: PathLike) -> Any:
         # Torch's own message advises switching the protection off.
         named = re.search(r"GLOBAL (\S+)", str(error))
         what = named[1] if named else "something other than tensors and plain values"
-        raise InputError(f"it holds {what}, which is not loaded because that could run code from the file.") from None
+        raise InputError(
+            f"it holds {what}, which is not loaded because that could run code from the file.{_export_first(path)}"
+        ) from None
     except Exception:  # A damaged archive fails in whatever way its bytes lead to.
         raise InputError("not a complete torch checkpoint.") from None
+
+
+def _export_first(path: PathLike) -> str:
+    advice = " If it is a training checkpoint of EmbodiChain, give the file that its `export` writes."
+    return advice if Path(path).suffix == ".pt" else ""
+
+
+def _verify(path: PathLike) -> None:
+    """Torch writes a checksum for each record of its archive, unless told not to, but never reads one."""
+    with zipfile.ZipFile(path) as archive:
+        for record in (record for record in archive.infolist() if record.CRC):
+            try:
+                archive.read(record)
+            except zipfile.BadZipFile as error:
+                raise InputError(f"it is damaged ({error}). Copy or download it again.") from None
 
 
 def _choose(content: Mapping[str, Any], weights: Choice, path: PathLike) -> tuple[Any, Choice]:
@@ -104,15 +128,22 @@ def _choose(content: Mapping[str, Any], weights: Choice, path: PathLike) -> tupl
                 "or `--weights raw`, and use that file. In Python, pass weights='ema' or weights='raw'."
             )
         return content["ema_state_dict" if weights == "ema" else "model_state_dict"], weights
-    kind: Choice = "ema" if "ema_decay" in content else "raw" if "optimizer_state_dict" in content else None
+    kind = _kind(content)
     if weights not in (None, kind):
         held = f"only {kind} weights" if kind else "one set of weights"
         raise InputError(f"it holds {held}, so there is no choice of {weights!r}.")
     return content["model_state_dict"], kind
 
 
-def _arrays(tensors: Any) -> dict[str, np.ndarray]:
-    torch = require("torch", extra="porting")
+def _kind(content: Mapping[str, Any]) -> Choice:
+    match content.get("source"):
+        case {"format": "embodichain.sl", "weights": "ema" | "raw" as kind}:
+            return kind
+    return "ema" if "ema_decay" in content else "raw" if "optimizer_state_dict" in content else None
+
+
+def _arrays(tensors: Any, dead: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The whole state. Where an unused tensor is absent or unfit for the author's code, that of `dead` stands in."""
     if not isinstance(tensors, Mapping):
         raise InputError("its weights are not a dict of tensors.")
     state = {}
@@ -120,14 +151,22 @@ def _arrays(tensors: Any) -> dict[str, np.ndarray]:
         key = str(stored).replace("_orig_mod.", "").removeprefix("module.")
         if key in state:
             raise InputError(f"tensor {key} is there twice, once as {stored}.")
-        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_meta:
-            raise InputError(f"{key} is not a dense tensor with values.")
-        counter = key.endswith("num_batches_tracked")
-        # Float32 holds the two half formats exactly.
-        if tensor.dtype not in ((torch.int64,) if counter else (torch.float32, torch.float16, torch.bfloat16)):
-            raise InputError(f"tensor {key} is {tensor.dtype}, not {torch.int64 if counter else torch.float32}.")
-        state[key] = (tensor if counter else tensor.detach().float()).numpy()
-    return state
+        try:
+            state[key] = _array(key, tensor)
+        except InputError:
+            if key not in dead:
+                raise
+    return state | {key: zeros for key, zeros in dead.items() if key not in state or state[key].shape != zeros.shape}
+
+
+def _array(key: str, tensor: Any) -> np.ndarray:
+    torch = require("torch", extra="porting")
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_meta:
+        raise InputError(f"{key} is not a dense tensor with values.")
+    # Float32 holds the two half formats exactly.
+    if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise InputError(f"tensor {key} is {tensor.dtype}, not {torch.float32}.")
+    return tensor.detach().float().numpy()
 
 
 def _origin(content: Mapping[str, Any], source: str) -> tuple[float, str]:

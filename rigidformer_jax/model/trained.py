@@ -3,15 +3,16 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
+from flax import nnx
 
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.model.compact.network import Compact
-from rigidformer_jax.model.folding import compiled_fold
+from rigidformer_jax.model.folding import Folds
 from rigidformer_jax.model.network import Network
-from rigidformer_jax.model.precision import Form, Precision, fastest_form, resolve
+from rigidformer_jax.model.precision import Precision, fastest_form, resolve
 from rigidformer_jax.model.released import RigidFormer
 from rigidformer_jax.scene.packed import PackedFrames, pack
 from rigidformer_jax.scene.placement import Placement
@@ -19,6 +20,12 @@ from rigidformer_jax.scene.scene import Scene
 
 NETWORKS: Mapping[str, type[Network]] = {network.kind: network for network in (RigidFormer, Compact)}
 
+View = Literal["full", "seen", "completed"]
+VIEWS: Mapping[View, str] = {
+    "full": "whole shapes",
+    "seen": "the points that one depth camera sees",
+    "completed": "the points that one depth camera sees, with a predicted hidden side",
+}
 
 _STATIC = {"static": True}
 
@@ -50,26 +57,41 @@ class Model:
     frame_rate: float = dataclasses.field(metadata=_STATIC)
     source: str = dataclasses.field(metadata=_STATIC)  # where the weights came from, in words
     precision: Precision = dataclasses.field(default="high", metadata=_STATIC)
+    view: View = dataclasses.field(default="full", metadata=_STATIC)  # what its bodies' points were in training
 
     @functools.cached_property
-    def _folded(self) -> dict[Form, Network]:
-        return {}
+    def _folds(self) -> Folds:
+        return Folds()
 
     def folded(self, *, bodies: int) -> Network:
-        """The network in its fastest form for steps of this many bodies."""
+        """The network, as it is now, in its fastest form for steps of this many bodies."""
         precision = resolve(self.precision)
-        form = fastest_form(precision, bodies=bodies)
-        if form not in self._folded:
-            self._folded[form] = compiled_fold(self.network, precision, form)
-        return self._folded[form]
+        return self._folds.of(self.network, precision, fastest_form(precision, bodies=bodies))
+
+    def trainable(self) -> "Model":
+        """True for each parameter, and False for statistics and constants: a `mask` for optax's weight decay."""
+
+        def mark(variable: nnx.Variable) -> nnx.Variable:
+            return jax.tree.map(lambda _: isinstance(variable, nnx.Param), variable)
+
+        return jax.tree.map(mark, self, is_leaf=lambda node: isinstance(node, nnx.Variable))
 
     def check(self, scene: Scene) -> None:
+        self.check_view()
         self.check_timing(scene.stride, scene.frame_rate)
         self.network.check(scene)
 
     def pack(self, scenes: Sequence[Scene], frames: slice) -> tuple[PackedFrames, Placement]:
         packed, placement = pack(scenes, frames, paired=self.network.searches_points)
         return packed._replace(solids=self.network.solids(scenes, placement)), placement
+
+    def check_view(self, view: View = "full") -> None:
+        """A scene's points are taken for whole shapes, since nothing in them says otherwise."""
+        if view != self.view:
+            raise InputError(
+                f"the weights were trained on {VIEWS[self.view]}, not on {VIEWS[view]}. Choose other weights, or "
+                f"overrule this in Python with dataclasses.replace(model, view={view!r})."
+            )
 
     def check_timing(self, stride: int, frame_rate: float) -> None:
         """The time step lives in the weights, so any other would give wrong motion."""

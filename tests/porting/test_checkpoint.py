@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import rigidformer_jax as rf
 from porting.checkpoint import read_checkpoint
 from porting.keys import to_theirs
 from porting.state import state_shapes
@@ -85,7 +86,6 @@ def test_half_precision_is_widened_exactly(content, save):
     ("key", "tensor", "message"),
     [
         (BIAS, None, "is missing"),
-        ("anchor_query_proj.bias", None, "is missing"),
         ("predictor.surprise", torch.ones(1), "is unknown"),
         (BIAS, torch.ones(1), r"has shape \[1\], but the config implies \[3\]"),
         (BIAS, torch.tensor([0, torch.nan, 0]), "is not finite"),
@@ -118,3 +118,63 @@ def test_foreign_and_damaged_files(content, save, tmp_path):
     }.items():
         with pytest.raises(InputError, match=f"{name}: .*{message}"):
             read_checkpoint(tmp_path / name)
+
+
+def test_a_flipped_bit_is_found(content, save, small_state):
+    path = save(content)
+    data = bytearray(path.read_bytes())
+    data[data.index(small_state[BIAS].tobytes())] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(InputError, match=r"model\.pth: it is damaged"):
+        read_checkpoint(path)
+
+
+def test_a_file_saved_without_checksums_opens(content, save, small_state, request):
+    torch.serialization.set_crc32_options(False)
+    request.addfinalizer(lambda: torch.serialization.set_crc32_options(True))
+    assert np.array_equal(live(save(content))[BIAS], small_state[BIAS])
+
+
+def test_unused_tensors_may_be_anything(content, save, small_state):
+    spoilt = {
+        "anchor_query_proj.weight": torch.full((48, 9), torch.nan),
+        "predictor._pen_head.weight": torch.ones(2),
+        "decoder.state_norm.weight": torch.ones(48, dtype=torch.float64),
+        "shared_obj_encoder.bn1.num_batches_tracked": torch.tensor(7.5),
+    }
+    content["model_state_dict"] |= spoilt
+    del content["model_state_dict"]["anchor_query_proj.bias"]
+    model, _, state = read_checkpoint(save(content))
+    assert all(np.array_equal(x, small_state[key]) for key, x in to_theirs(model.network.tensors()).items())
+    # The author's code still gets every key, and the file's own values where they fit.
+    assert {key: x.shape for key, x in state.items()} == state_shapes(golden.CONFIGS["small"])
+    assert np.array_equal(state["predictor._pen_head.bias"], small_state["predictor._pen_head.bias"])
+
+
+def test_frequencies_may_differ_by_the_rounding_of_an_average(content, save, small_state):
+    keys = [key for key, entry in golden.state_dict().items() if key.endswith("freqs") and entry["live"]]
+    for key, drift in zip(keys, np.linspace(-7.5e-5, 7.5e-5, 16), strict=True):
+        content["model_state_dict"][key] *= 1 + drift
+    np.testing.assert_allclose(live(save(content))[keys[0]], small_state[keys[0]], rtol=3e-7)
+    content["model_state_dict"][keys[-1]] *= 1.002
+    with pytest.raises(InputError, match=f"{keys[-1]} differs"):
+        read_checkpoint(save(content))
+
+
+@pytest.mark.parametrize(("held", "absent"), [("ema", "raw"), ("raw", "ema")])
+def test_an_export_of_embodichain_loads_and_says_which_weights_it_holds(content, save, small_state, held, absent):
+    source = {"format": "embodichain.sl", "author_revision": "160fe08", "num_updates": 5000, "weights": held}
+    path = save({key: content[key] for key in ("model_state_dict", "config")} | {"source": source}, "model.pt")
+    for weights in (None, held):
+        model = rf.load(path, weights=weights)
+        assert model.source.startswith(f"the {held} weights")
+        assert np.array_equal(to_theirs(model.network.tensors())[BIAS], small_state[BIAS])
+    with pytest.raises(InputError, match=f"only {held} weights, so there is no choice of '{absent}'"):
+        rf.load(path, weights=absent)
+
+
+@pytest.mark.parametrize("random_state", [None, np.zeros(624, np.uint32)])
+def test_a_training_checkpoint_of_embodichain_is_sent_to_its_export(save, random_state):
+    path = save({"signature": {"family": "rigidformer-author-v1"}, "learner": {}, "rng": random_state}, "last.pt")
+    with pytest.raises(InputError, match="last.pt: .* EmbodiChain, give the file that its `export` writes"):
+        read_checkpoint(path)

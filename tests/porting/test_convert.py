@@ -1,4 +1,5 @@
 import concurrent.futures
+import dataclasses
 import shutil
 import subprocess
 import sys
@@ -15,12 +16,14 @@ from porting.checkpoint import as_checkpoint
 from porting.convert import convert
 from rigidformer_jax.cli.main import main
 from rigidformer_jax.errors import InputError
+from rigidformer_jax.files import sha256
 from rigidformer_jax.model.config import NetworkConfig
 from rigidformer_jax.model.network import Network
 from rigidformer_jax.model.released import RigidFormer
 from rigidformer_jax.model.trained import Model
 from rigidformer_jax.weights import save_weights
 from tests import golden
+from tests.models import converted, tensors_of
 
 
 @settings(max_examples=4)
@@ -28,8 +31,9 @@ from tests import golden
     numbers=st.tuples(*[st.integers(1, 4)] * 6),
     strides=st.lists(st.integers(1, 20), min_size=1, max_size=3, unique=True),
     frame_rate=st.sampled_from([29.97, 60.0, 240.0]),
+    view=st.sampled_from(["seen", "completed", "full"]),
 )
-def test_a_round_trip_returns_the_same_file(tmp_path_factory, numbers, strides, frame_rate):
+def test_a_round_trip_returns_the_same_file(tmp_path_factory, numbers, strides, frame_rate, view):
     spare, heads, frequencies, *others = numbers
     config = NetworkConfig(heads * 2 * (3 * frequencies + spare), heads, frequencies, *others)
     rng = np.random.default_rng(numbers)
@@ -37,7 +41,7 @@ def test_a_round_trip_returns_the_same_file(tmp_path_factory, numbers, strides, 
     first, there, back = (
         tmp_path_factory.mktemp("trip") / name for name in ("a.safetensors", "b.pth", "c.safetensors")
     )
-    save_weights(Model(RigidFormer.of(config, tensors), tuple(strides), frame_rate, "a test"), first)
+    save_weights(Model(RigidFormer.of(config, tensors), tuple(strides), frame_rate, "a test", view=view), first)
     convert(first, there)
     convert(there, back)
     assert back.read_bytes() == first.read_bytes()
@@ -71,8 +75,11 @@ def test_failures_leave_the_folder_as_it_was(content, save, tmp_path, monkeypatc
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     for arguments, message in {
         "model.pth taken.safetensors": "never overwritten",
-        "model.pth out.pth": "one must end in .pth",
-        "bad.pth out.safetensors": "and 484 more",
+        "model.pth out.pth": "another kind than the source",
+        "compact out.npz": "must end in .pth or .safetensors",
+        "compact out.pth": "compact: this is a compact network, and only the released one",
+        "./compact out.pth": "no such file or run folder",
+        "bad.pth out.safetensors": "and 339 more",
         "taken.safetensors out.pth": "not a complete .safetensors file",
         "taken.safetensors out.pth --weights ema": "no choice",
     }.items():
@@ -113,3 +120,54 @@ def test_a_file_that_changes_meanwhile_is_not_cached(content, save, tmp_path, mo
     with pytest.raises(InputError, match="changed while"):
         cache.converted(save(content))
     assert not list(tmp_path.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]])
+def test_a_damaged_conversion_is_made_anew(content, save, tmp_path, monkeypatch, damage):
+    monkeypatch.setenv("RIGIDFORMER_CACHE", str(tmp_path / "cache"))
+    path = save(content)
+    whole = cache.converted(path).read_bytes()
+    cache.converted(path).write_bytes(damage(whole))
+    assert cache.converted(path).read_bytes() == whole
+
+
+@pytest.mark.parametrize(
+    ("settings", "view"),
+    [
+        ({"enable": True, "max_points": 1024, "completion": "completion.pth"}, "completed"),
+        ({"enable": True, "max_points": 1024, "completion": None}, "seen"),
+        ({"enable": False, "completion": "completion.pth"}, "full"),
+        (None, "full"),
+    ],
+)
+def test_the_view_is_kept_in_both_directions(content, save, tmp_path, settings, view):
+    content["config"]["data"]["partial_view"] = settings
+    convert(save(content), tmp_path / "ours.safetensors")
+    convert(tmp_path / "ours.safetensors", tmp_path / "back.pth")
+    assert [rf.load(tmp_path / name).view for name in ("ours.safetensors", "back.pth")] == [view, view]
+
+
+def test_a_conversion_that_was_cached_without_its_view_is_not_used(content, save, tmp_path, monkeypatch):
+    monkeypatch.setenv("RIGIDFORMER_CACHE", str(tmp_path))
+    content["config"]["data"]["partial_view"] = {"enable": True}
+    path = save(content)
+    save_weights(converted(), tmp_path / "converted" / f"{sha256(path)}-only-v1.safetensors")
+    assert rf.load(path).view == "seen"
+
+
+def test_a_name_is_a_source(tmp_path):
+    assert main(["convert", "compact", str(tmp_path / "out.safetensors")]) == 0
+    np.testing.assert_equal(tensors_of(rf.load(tmp_path / "out.safetensors")), tensors_of(rf.load("compact")))
+
+
+@pytest.mark.parametrize(("flags", "kind", "name"), [([], "ema", "a.pth"), (["--weights=raw"], "raw", "a.safetensors")])
+def test_a_run_folder_is_a_source(tmp_path, monkeypatch, flags, kind, name):
+    def read_model(path, weights):
+        return dataclasses.replace(converted(), source=f"{weights} of {path.name}")
+
+    monkeypatch.setattr("rigidformer_jax.training.export.read_model", read_model)
+    (tmp_path / "run").mkdir()
+    assert main(["convert", str(tmp_path / "run"), str(tmp_path / name), *flags]) == 0
+    model = rf.load(tmp_path / name)
+    assert model.source == f"{kind} of run"
+    np.testing.assert_equal(tensors_of(model), tensors_of(converted()))
