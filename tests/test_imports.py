@@ -1,4 +1,5 @@
 import ast
+import tomllib
 
 from tests import programs
 
@@ -37,6 +38,15 @@ def test_imports_run_one_way():
             assert top != "torch", path
             assert top != "porting" or layer in ("api", "cli"), path
             assert top != "rigidformer_jax" or LAYERS.index(rest[0]) <= LAYERS.index(layer), (path, rest)
+
+
+def test_a_wheel_holds_every_package_and_the_configs():
+    settings = tomllib.loads((programs.ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    shipped = {settings["package-dir"].get(name, name.replace(".", "/")) for name in settings["packages"]}
+    sources = (
+        path for top in ("rigidformer_jax", "porting", "configs") for path in (programs.ROOT / top).rglob("*.py")
+    )
+    assert shipped == {path.parent.relative_to(programs.ROOT).as_posix() for path in sources}
 
 
 def test_the_package_and_every_help_text_load_nothing_heavy(tmp_path):

@@ -42,7 +42,7 @@ def read_config(
     for key, text in flags.items():
         if key not in values:
             raise _unknown(key, list(values))
-        values[key] = _parse(text, like=like[key], key=key)
+        values[key] = _parse(text, like=values[key], key=key)
     stated |= flags.keys()
 
     config = ConfigDict(unflatten_dict(values, sep="."))

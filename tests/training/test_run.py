@@ -3,18 +3,17 @@
 import json
 import shutil
 import signal
-import time
 
 import filelock
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from rigidformer_jax.data.steps import StepSampler
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rigidformer_jax as rf
 from rigidformer_jax.cli.main import main
 from rigidformer_jax.data.simulation import simulate_dataset
+from rigidformer_jax.sampling.impacts import ImpactSampler
 from rigidformer_jax.training import devices
 from rigidformer_jax.training.checkpoints import Checkpoints
 from tests import hub_server, programs, recordings
@@ -33,6 +32,14 @@ def dying(self, path, *arguments):
 ocp.Checkpointer.save = dying
 main(["train", *sys.argv[1:]])
 """
+# The signal comes at a known update, however fast the machine is.
+TERMINATED_AFTER_UPDATE_5 = """
+import os, signal, sys
+from rigidformer_jax.cli.main import main
+from rigidformer_jax.training.progress import Display
+Display.show = lambda self, update, metrics: update == 5 and os.kill(os.getpid(), signal.SIGTERM)
+sys.exit(main(["train", *sys.argv[1:]]))
+"""
 
 
 def flags(settings):
@@ -48,7 +55,8 @@ def data(tmp_path_factory):
 def quick(data):
     """Flags for a very small compact network, whose update compiles soonest."""
     settings = {"data.dir": data, "model.width": 8, "training.batch_size": 4, "training.updates_per_epoch": 3}
-    return ["--config", "quickstart", *flags(settings | {"training.epochs": 4, "run.log_every": 1})]
+    settings |= {"training.epochs": 4, "optimizer.warmup_updates": 12, "optimizer.learning_rate": 1.2e-3}
+    return ["--config", "quickstart", *flags(settings | {"run.log_every": 1})]
 
 
 @pytest.fixture(scope="module")
@@ -80,29 +88,31 @@ def failure(arguments, capsys):
 
 def test_a_run_that_is_stopped_signalled_and_killed_equals_an_unbroken_one(data, tmp_path):
     settings = {"data.dir": data, "training.updates_per_epoch": 4, "run.log_every": 1, "run.checkpoint_every": 20}
-    settings["training.batch_size"] = 1
-    tiny = ["--config", programs.ROOT / "configs/tiny.py", *flags(settings | {"run.validate_every_epochs": 0})]
+    settings |= {"training.batch_size": 1, "training.epochs": 6, "optimizer.warmup_updates": 4}
+    # The fast recipe, with all that it offers, on a network whose widest matrices are just wide enough for Muon.
+    settings |= {"windows.frames": 4, "training.teacher_forcing": False, "training.dropout": 0.1}
+    widths = {"token_width": 12, "heads": 2, "rope_frequencies": 1, "point_width": 8, "feedforward_width": 8}
+    settings |= {f"model.{name}": value for name, value in widths.items()} | {"training.capacities": 1}
+    settings |= {"training.precision": "highest", "run.validate_every_epochs": 0}
+    tiny = ["--config", programs.ROOT / "configs/movi_a_fast.py", *flags(settings)]
     programs.finish(programs.start([*TRAIN, *tiny, "--workdir", "unbroken", "--stop-after", 24], cwd=tmp_path))
     broken, folder = [*tiny, "--workdir", "broken", "--stop-after", 24], tmp_path / "broken"
 
     programs.finish(programs.start([*TRAIN, *broken[:-1], 3], cwd=tmp_path))
     assert saved(folder) == [3]
 
-    process = programs.start([*TRAIN, *broken], cwd=tmp_path)
-    while process.poll() is None and (folder / "metrics.jsonl").read_text().count("\n") < 4:
-        time.sleep(0.01)
-    process.terminate()
+    process = programs.start(["-c", TERMINATED_AFTER_UPDATE_5, *broken], cwd=tmp_path)
     assert "stopped and saved" in programs.finish(process, 128 + signal.SIGTERM)
-    assert 4 <= saved(folder)[-1] == logged(folder)[-1]["update"] < 20
+    assert 5 <= saved(folder)[-1] == logged(folder)[-1]["update"] <= 10
 
     programs.finish(programs.start(["-c", KILLED_WHILE_SAVING, *broken], cwd=tmp_path), -signal.SIGKILL)
     assert saved(folder)[-1] < 20
     assert list(folder.glob("checkpoints/.00000020.partial-*"))
 
-    programs.finish(programs.start([*TRAIN, *broken], cwd=tmp_path))
+    programs.finish(programs.start([*TRAIN, "--config", folder / "config.json"], cwd=tmp_path))
     assert not list(folder.glob("checkpoints/.*"))
     assert [row["loss"] for row in logged(folder)] == [row["loss"] for row in logged(tmp_path / "unbroken")]
-    assert len({row["learning_rate"] for row in logged(folder)}) == 24 // 4
+    assert len({row["learning_rate"] for row in logged(folder)}) > 20
     for part in ("raw", "ema", "optimizer"):
         one, other = (
             ocp.PyTreeCheckpointer().restore(tmp_path / name / "checkpoints/00000024" / part)
@@ -156,6 +166,7 @@ def test_another_recipe_or_other_data_is_refused_by_name(quick, run, tmp_path, c
     message = failure(["train", *quick, "--workdir", run, "--config.seed=1", "--config.optimizer.clip_norm=2"], capsys)
     assert "config.seed: 0 -> 1" in message
     assert "config.optimizer.clip_norm: 1.0 -> 2.0" in message
+    assert message.count("\n") == 1
     other = simulate_dataset("movi_a", tmp_path / "other", meshes=None, limit_per_split=1, workers=1)
     message = failure(["train", *quick, "--workdir", run, f"--config.data.dir={other}"], capsys)
     assert "dataset.movi_a/train" in message
@@ -168,10 +179,63 @@ def test_two_runs_cannot_write_one_folder(quick, run, capsys):
         assert "another run is writing" in failure(["train", *quick, "--workdir", run], capsys)
 
 
-def test_a_folder_of_other_files_is_left_alone(quick, tmp_path, capsys):
-    (tmp_path / "thesis.tex").write_text("mine")
-    assert "not a run's" in failure(["train", *quick, "--workdir", tmp_path], capsys)
-    assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
+def contents(folder):
+    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"thesis.tex": "mine"},
+        {"config.json": '{"my": "settings"}', "metrics.jsonl": '{"update": 500}\n'},
+        {"config.json": '{"format_version": 1, "config": {}}'},
+        {"config.json": "[1]", "checkpoints/00000005/weights": "mine"},
+    ],
+)
+def test_a_folder_of_other_files_is_left_alone(files, quick, tmp_path, capsys):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    before = contents(tmp_path)
+    assert "Choose another --workdir" in failure(["train", *quick, "--workdir", tmp_path], capsys)
+    assert contents(tmp_path) == before
+
+
+def test_the_log_of_a_run_without_checkpoints_is_not_lost_to_another_recipe(quick, run, capsys):
+    for name in ("checkpoints", "best"):
+        shutil.rmtree(run / name)
+    before = contents(run)
+    assert "config.seed: 0 -> 1" in failure(["train", *quick, "--workdir", run, "--config.seed=1"], capsys)
+    assert contents(run) == before
+
+
+def test_a_run_continues_in_a_fresh_folder_and_is_repeated_from_its_record(run, tmp_path, capsys):
+    before, fresh, again = contents(run), tmp_path / "fresh", tmp_path / "again"
+    assert "--workdir outside it" in failure(["train", "--resume", run], capsys)
+    assert "seed: 0 -> 1" in failure(["train", "--resume", run, "--workdir", fresh, "--config.seed=1"], capsys)
+    for stop in ("7", "8"):
+        assert main(["train", "--resume", str(run), "--workdir", str(fresh), "--stop-after", stop]) == 0
+    assert main(["train", "--config", str(run / "config.json"), "--workdir", str(again), "--stop-after", "8"]) == 0
+    assert contents(run) == before
+    assert saved(fresh) == saved(again) == [7, 8]
+    np.testing.assert_equal(tensors_of(rf.load(fresh)), tensors_of(rf.load(again)))
+    assert [row.get("loss") for row in logged(fresh)] == [row.get("loss") for row in logged(again)]
+    assert Checkpoints(fresh / "best").updates() == Checkpoints(run / "best").updates()
+
+
+def test_a_run_shorter_than_its_warmup_is_refused(quick, tmp_path, capsys):
+    for config, flag in ((quick, "--config.training.epochs=3"), (["--config", "movi_a"], "--config.training.epochs=9")):
+        assert "the whole run has only 9" in failure(["train", *config, flag, "--workdir", tmp_path / "run"], capsys)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_limit_takes_the_first_scenes_of_a_dataset_that_is_there(quick, tmp_path):
+    assert (
+        main(["train", *quick, "--config.data.limit=1", "--workdir", str(tmp_path / "run"), "--stop-after", "0"]) == 0
+    )
+    one = simulate_dataset("movi_a", tmp_path / "one", meshes=None, limit_per_split=1, workers=1)
+    expected = {f"movi_a/{split}": rf.open_dataset(one, split=split).fingerprint for split in ("train", "validation")}
+    assert json.loads((tmp_path / "run/config.json").read_text())["dataset"] == expected
 
 
 def test_a_newer_or_damaged_run_is_named(quick, run, capsys):
@@ -195,9 +259,9 @@ def test_a_failed_last_save_is_an_error(quick, run, monkeypatch, capsys):
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_at_the_last_good_state(quick, run, monkeypatch, capsys):
-    draw = StepSampler.draw
+    draw = ImpactSampler.draw
     monkeypatch.setattr(
-        StepSampler,
+        ImpactSampler,
         "draw",
         lambda self, u: draw(self, u)._replace(angle=np.full(4, np.nan)) if u == 8 else draw(self, u),
     )
@@ -220,11 +284,19 @@ def test_two_hosts_with_unequal_shares_continue_as_one_device_would(quick, run, 
 
 
 def test_fine_tuning_starts_from_the_given_weights_and_their_widths(quick, halfway, tmp_path, capsys):
-    tuning = ["train", *quick, f"--config.init_from={halfway}", "--config.model.width=32", "--workdir", str(tmp_path)]
+    start = shutil.copytree(halfway, tmp_path / "start")
+    tuning = [f"--config.init_from={start}", "--workdir", str(tmp_path := tmp_path / "tuned")]
+    assert "has model.width 8, but" in failure(["train", *quick, *tuning, "--config.model.width=32"], capsys)
+    tuning = ["train", *(flag for flag in quick if "model.width" not in flag), *tuning]
     assert main([*tuning, "--stop-after", "1"]) == 0
+    assert f"Fine-tuning {start}" in capsys.readouterr().err
+    assert json.loads((tmp_path / "config.json").read_text())["config"]["model"]["width"] == 8
+    shutil.rmtree(start)
     start, tuned = (rf.load(folder).network.tensors() for folder in (halfway, tmp_path))
     # The first update's rate is 1e-4, and a fresh network's read-out would be zero.
     assert 0 < np.abs(tuned["push.kernel"] - start["push.kernel"]).max() < 0.2 * np.abs(start["push.kernel"]).max()
+    assert main([*tuning, "--stop-after", "2"]) == 0
+    assert rf.load(tmp_path).source.endswith(f", starting from {rf.load(halfway).source}")
     other_kind = ["train", "--config", "tiny", f"--config.init_from={halfway}", "--workdir", tmp_path / "other"]
     assert "is a compact network" in failure(other_kind, capsys)
 
