@@ -2,6 +2,8 @@
 
 import dataclasses
 import hashlib
+import io
+import json
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -10,9 +12,11 @@ from jaxtyping import Float64, Int32
 
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.files import PathLike
+from rigidformer_jax.geometry.shells import shells
 
 MESH_SUFFIXES = (".obj", ".stl", ".ply", ".glb")
 MAX_MESH_BYTES = 256 * 2**20
+_STL_HEADER, _STL_TRIANGLE = 84, 50  # bytes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,7 +34,7 @@ class Mesh:
 
 
 def read_mesh(path: PathLike) -> Mesh:
-    """Reads an OBJ, STL, PLY or GLB file. Nothing is centred, scaled or turned upright."""
+    """Reads an OBJ, STL, PLY or GLB file, and tidies it. Nothing is centred, scaled or turned upright."""
     path = Path(path)
     suffix = path.suffix.lower()
     with naming(path):
@@ -40,23 +44,40 @@ def read_mesh(path: PathLike) -> Mesh:
             raise InputError(f"a mesh file's name must end in one of {', '.join(MESH_SUFFIXES)}.")
         if path.stat().st_size > MAX_MESH_BYTES:
             raise InputError(f"the limit for a mesh file is {MAX_MESH_BYTES // 2**20} MiB. Simplify the mesh.")
-        if suffix == ".obj":
-            return parse_obj(path.read_bytes())
-        mesh = _read_with_trimesh(path)
-        return _merge_corners(mesh) if suffix == ".stl" else mesh
+        return tidied(parse_obj(path.read_bytes()) if suffix == ".obj" else _read_with_trimesh(path))
+
+
+def tidied(mesh: Mesh) -> Mesh:
+    """The mesh with each corner of each shell once, in the order of the first copies, and with no other vertex.
+
+    Formats differ in just that. STL repeats a corner for every triangle and cannot say which shell it belongs to,
+    GLB and PLY split vertices along seams, and OBJ may list some that no face uses. A point cloud stays as it is.
+    """
+    if not len(mesh.faces):
+        return mesh
+    shell, welded = shells(mesh.vertices, mesh.faces)
+    proper = shell >= 0
+    if not proper.any():
+        raise InputError("none of its faces has three different corners.")
+    _, corner = np.unique(
+        welded[proper].astype(np.int64) * (shell.max() + 1) + shell[proper, None], return_inverse=True
+    )
+    first = np.full(corner.max() + 1, len(mesh.vertices))
+    np.minimum.at(first, corner.ravel(), mesh.faces[proper].ravel())
+    order = np.argsort(first, kind="stable")
+    return Mesh(mesh.vertices[first[order]], np.argsort(order)[corner].reshape(-1, 3).astype(np.int32))
 
 
 def parse_obj(content: bytes) -> Mesh:
     """The `v` lines in file order, and the `f` lines as triangles.
 
     The model's input is exactly that list of vertices. trimesh would split those with several normals or materials,
-    and drop those that no face uses.
+    and change their order.
     """
     vertices: list[tuple[float, float, float]] = []
     faces: list[tuple[int, int, int]] = []
-    lines = content.decode("utf-8-sig", errors="replace").splitlines()
     words: list[str] = []
-    for number, line in enumerate(lines, start=1):
+    for number, line in enumerate(_lines(content), start=1):
         words += line.partition("#")[0].split()
         if words[-1:] == ["\\"]:
             words.pop()
@@ -86,13 +107,36 @@ def format_obj(mesh: Mesh, groups: Iterable[Int32[np.ndarray, "_ 3"]] | None = N
     return "".join(lines).encode()
 
 
+def _lines(content: bytes) -> list[str]:
+    return content.decode(json.detect_encoding(content), errors="replace").splitlines()
+
+
+def _plain(content: bytes, suffix: str) -> bytes:
+    """The file as trimesh needs it: text in UTF-8 without empty lines, and a binary STL without padding."""
+    if suffix == ".stl":
+        end = _STL_HEADER + _STL_TRIANGLE * int.from_bytes(content[_STL_HEADER - 4 : _STL_HEADER], "little")
+        if end <= len(content) and not content[end:].strip(b"\0 \r\n\x1a"):
+            return content[:end]
+    elif suffix == ".glb":
+        return content
+    elif b"format binary" in content[:64]:
+        header, mark, rest = content.partition(b"end_header")
+        return header.decode(errors="replace").encode() + mark + rest
+    lines = [line for line in _lines(content) if line.strip()]
+    if suffix == ".stl" and not any("endsolid" in line.lower() for line in lines[-2:]):
+        raise ValueError("it has neither the length that a binary header gives, nor `endsolid` at its end")
+    return "\n".join([*lines, ""]).encode()
+
+
 def _read_with_trimesh(path: Path) -> Mesh:
     import trimesh  # Slow to import, and simulation workers never need it.
 
+    content, suffix = path.read_bytes(), path.suffix.lower()
     vertices, faces = [np.empty((0, 3))], [np.empty((0, 3), dtype=np.int64)]
     try:
+        file = io.BytesIO(_plain(content, suffix))
         # Without `fix_texture=False`, a PLY's vertices are split along its texture seams.
-        scene = trimesh.load_scene(path, process=False, skip_materials=True, fix_texture=False)
+        scene = trimesh.load_scene(file, suffix[1:], process=False, skip_materials=True, fix_texture=False)
         for part in scene.dump():
             if isinstance(part, trimesh.Trimesh):
                 faces.append(part.faces.reshape(-1, 3) + sum(map(len, vertices)))
@@ -116,11 +160,3 @@ def _checked(vertices: np.ndarray, faces: np.ndarray) -> Mesh:
     if faces.size and not 0 <= faces.min() <= faces.max() < len(vertices):
         raise InputError(f"a face uses a vertex that is not among its {len(vertices)}.")
     return Mesh(vertices.astype(np.float64), faces.astype(np.int32).reshape(-1, 3))
-
-
-def _merge_corners(mesh: Mesh) -> Mesh:
-    """STL repeats each corner for every triangle. Keeps the first copies, in their order."""
-    _, first, copy_of = np.unique(mesh.vertices, axis=0, return_index=True, return_inverse=True)
-    kept = np.sort(first)
-    new_index = np.searchsorted(kept, first[copy_of.ravel()])
-    return Mesh(mesh.vertices[kept], new_index[mesh.faces].astype(np.int32))

@@ -4,17 +4,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 from jaxtyping import Int
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from rigidformer_jax.geometry.mesh import Mesh
+from rigidformer_jax.geometry.shells import components
 
 
 def pieces(faces: Int[np.ndarray, "f 3"]) -> Iterator[Int[np.ndarray, "_ 3"]]:
     """The faces of each connected piece."""
     if len(faces):
-        links = (np.ones(faces.size), (faces.ravel(), np.roll(faces, 1, axis=1).ravel()))
-        labels = connected_components(coo_array(links, shape=(faces.max() + 1,) * 2), directed=False)[1][faces[:, 0]]
+        labels = components(faces.ravel(), np.roll(faces, 1, axis=1).ravel())[faces[:, 0]]
         order = np.argsort(labels, kind="stable")
         yield from np.split(faces[order], np.flatnonzero(np.diff(labels[order])) + 1)
 

@@ -1,5 +1,6 @@
 """A body as a union of convex parts of uniform density."""
 
+import contextlib
 import functools
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from scipy.spatial import ConvexHull, QhullError
 
 from rigidformer_jax.geometry.farthest import farthest_point_order
 from rigidformer_jax.geometry.mesh import Mesh
-from rigidformer_jax.geometry.pieces import is_closed, pieces
+from rigidformer_jax.geometry.shells import components, shells
 
 CORNERS = 64
 
@@ -25,12 +26,21 @@ class Solid(NamedTuple):
 
 
 def part_labels(mesh: Mesh) -> Int[np.ndarray, " vertices"]:
-    """Each vertex's part: one for each piece of a mesh whose pieces are all closed, and otherwise one for all."""
-    labels, each = np.zeros(len(mesh.vertices), int), list(pieces(mesh.faces))
-    if len(each) > 1 and all(map(is_closed, each)):
-        labels[:] = -1  # for a vertex that no face uses
-        for number, faces in enumerate(each):
-            labels[faces] = number
+    """Each vertex's part: one for each closed shell, or else one for all. A stray vertex has -1."""
+    shell = shells(mesh.vertices, mesh.faces)[0] if len(mesh.faces) else np.empty(0, int)
+    faces, count = mesh.faces[shell >= 0], len(mesh.vertices)
+    if not len(faces):
+        return np.zeros(count, int)
+    # A vertex has one label, so shells that share one are one part. `tidied` gives each its own copy.
+    joined = components(faces.ravel(), count + np.repeat(shell[shell >= 0], 3))
+    labels, used = np.full(count, -1), np.unique(faces)
+    labels[used] = np.unique(joined[used], return_inverse=True)[1]
+    if labels.max() == 0 and len(used) < count:
+        # Unused vertices inside the hull stay. Without them it is summed in another order, and the last bits of the
+        # varied scenes' masses, and so their whole paths, would depend on it.
+        with contextlib.suppress(QhullError):
+            if (labels[ConvexHull(mesh.vertices).vertices] == 0).all():
+                return np.zeros(count, int)
     return labels
 
 

@@ -27,13 +27,14 @@ f -1//1 -2//2 2//1
 """
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")])
 def test_an_obj_keeps_its_vertex_lines_in_order(tmp_path, encoding, newline):
     (tmp_path / "a.OBJ").write_text(OBJ, encoding=encoding, newline=newline)
-    mesh = read_mesh(tmp_path / "a.OBJ")
+    mesh = parse_obj((tmp_path / "a.OBJ").read_bytes())
     assert mesh.vertices.tolist() == [[0, 0, 0], [1, 0, 0], [1, 1, 0], [0, 1, 0], [9, 9, 9], [0, 0, 0], [0, 0, 1]]
     assert mesh.faces.tolist() == [[0, 1, 2], [0, 2, 3], [6, 5, 1]]
     assert (mesh.vertices.dtype, mesh.faces.dtype) == (np.float64, np.int32)
+    assert read_mesh(tmp_path / "a.OBJ").vertices.tolist() == [[0, 0, 0], [1, 0, 0], [1, 1, 0], [0, 1, 0], [0, 0, 1]]
 
 
 def test_an_obj_round_trip_is_exact():
@@ -56,6 +57,37 @@ def test_other_formats_give_each_corner_once(tmp_path, name, options):
     mesh = read_mesh(tmp_path / name)
     assert len(mesh.vertices) == 8
     np.testing.assert_array_equal(mesh.vertices[mesh.faces], box.triangles)
+
+
+@pytest.mark.parametrize("options", [{"file_type": "stl_ascii"}, {"file_type": "ply", "encoding": "ascii"}])
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("latin-1", "\r"), ("utf-8", "\n\n")]
+)
+def test_text_is_read_however_it_was_saved(tmp_path, options, encoding, newline):
+    path = tmp_path / f"a.{options['file_type'][:3]}"
+    trimesh.creation.box([1, 2, 4]).export(path, **options)
+    expected = read_mesh(path).digest
+    text = path.read_text().replace("comment", "comment Würfel").replace("solid", "solid Würfel", 1)
+    path.write_bytes(text.replace("\n", newline).encode(encoding))
+    assert read_mesh(path).digest == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [("a.stl", lambda data: data + b"\0\0"), ("a.ply", lambda data: data.replace(b"comment", b"comment W\xfcrfel"))],
+)
+def test_padding_and_comments_do_not_change_a_binary_file(tmp_path, name, change):
+    trimesh.creation.box([1, 2, 4]).export(tmp_path / name)
+    expected = read_mesh(tmp_path / name).digest
+    (tmp_path / name).write_bytes(change((tmp_path / name).read_bytes()))
+    assert read_mesh(tmp_path / name).digest == expected
+
+
+def test_a_text_stl_that_is_cut_in_its_second_solid_is_refused(tmp_path):
+    text = trimesh.creation.box().export(file_type="stl_ascii")
+    (tmp_path / "a.stl").write_text(text + text[:600])
+    with pytest.raises(InputError, match="endsolid"):
+        read_mesh(tmp_path / "a.stl")
 
 
 def test_a_glb_has_its_node_transforms_applied(tmp_path):
@@ -85,6 +117,7 @@ def test_a_point_cloud_has_no_faces(tmp_path):
         ("a.obj", b"v 0 0 0\nf 1 1", "line 2"),
         ("a.obj", b"v 0 0 0\nf 1 1 2", "a face uses"),
         ("a.obj", b"v 0 0 0\nf 0 1 1", "a face uses"),
+        ("a.obj", b"v 0 0 0\nf 1 1 1", "three different corners"),
         ("a.txt", b"v 0 0 0", "must end in"),
         *[(f"a.{kind}", b"hello" * 30, "") for kind in ("stl", "ply", "glb")],
     ],
