@@ -1,6 +1,7 @@
 """Rolls out users' scenes: checks them, shares them out over compiled programs, and gathers the result."""
 
 import numbers
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -39,10 +40,12 @@ def rollout(
     """
     batch = as_batch(batch)
     warmup_frames = _check(model, batch.scenes, num_frames, warmup_frames)
+    last_two = slice(warmup_frames - 2, warmup_frames)
+    check_starts(model, batch.scenes, last_two)
     paths: dict[int, tuple[Path, np.ndarray]] = {}
     for indices in _shares(sizes_of(batch.scenes, paired=model.network.searches_points)):
         scenes = [batch.scenes[index] for index in indices]
-        start, placement = model.pack(scenes, slice(warmup_frames - 2, warmup_frames))
+        start, placement = model.pack(scenes, last_two)
         network = model.folded(bodies=len(start.layout.points))
         path = unroll(network, start, steps=num_frames - warmup_frames, precision=resolve(model.precision))
         # A rotation that is not finite shows here too, through the floor's lift.
@@ -70,10 +73,24 @@ def _check(model: Model, scenes: Sequence[Scene], num_frames: int, warmup_frames
     check_limit(int(num_frames) * bodies * _BYTES_PER_BODY_STEP, MAX_ARRAY_BYTES, "bytes of poses")
     for index, scene in enumerate(scenes):
         with naming(f"scene {index}" if len(scenes) > 1 else ""):
-            model.check(scene)
             if scene.num_frames < warmup_frames:
                 raise InputError(f"it has {scene.num_frames} frames, fewer than the {warmup_frames} of the warm-up.")
+            model.check_timing(scene.stride, scene.frame_rate)
     return int(warmup_frames)
+
+
+def check_starts(model: Model, scenes: Sequence[Scene], frames: slice) -> None:
+    """Checks the two frames that a rollout starts from. One warning tells of all overlaps that the network accepts."""
+    overlaps = []
+    for index, scene in enumerate(scenes):
+        start, name = scene.cut(frames), f"scene {index}" if len(scenes) > 1 else ""
+        with naming(name):
+            model.check(start)
+        if start.overlap:
+            overlaps.append(f"{name}: {start.overlap}" if name else start.overlap)
+    if overlaps:
+        others = f" {len(overlaps)} of the {len(scenes)} scenes start with an overlap." if len(overlaps) > 1 else ""
+        warnings.warn(f"{overlaps[0]} The motion that follows is not physical.{others}", stacklevel=3)
 
 
 def _shares(sizes: Sizes) -> Iterator[list[int]]:

@@ -11,8 +11,7 @@ from rigidformer_jax.geometry.pose import UP, Pose
 from rigidformer_jax.model.mode import Mode
 from rigidformer_jax.model.network import Network
 from rigidformer_jax.scene.packed import Bodies
-
-ALLOWED_DEPTH = 0.01  # metres that a body may sink into the floor
+from rigidformer_jax.scene.units import ALLOWED_DEPTH
 
 
 class Motion(NamedTuple):

@@ -71,10 +71,14 @@ def _read(batch: Mapping[str, Any]) -> Batch:
             raise InputError("valid_vtx_mask changes over time. Every point must be present in every frame.")
     real: Any = fields["valid_obj_mask"].astype(bool) if "valid_obj_mask" in fields else mask.any(axis=-1)
 
-    read = []
-    for index in range(scenes):
-        with naming(f"scene {index}" if scenes > 1 else ""):
-            read.append(_scene({name: field[index] for name, field in fields.items()}, real[index], mask[index]))
+    read, names = [], [f"scene {index}" if scenes > 1 else "" for index in range(scenes)]
+    for index, name in enumerate(names):
+        with naming(name):
+            check_timing(*_timing({key: field[index] for key, field in fields.items()}))
+            check_size(mask[index].sum(axis=-1)[real[index]].tolist(), frames)
+    for index, name in enumerate(names):
+        with naming(name):
+            read.append(_scene({key: field[index] for key, field in fields.items()}, real[index], mask[index]))
     return Batch(read, mask & real[..., None])
 
 
@@ -84,6 +88,8 @@ def _fields(batch: Mapping[str, Any]) -> dict[str, np.ndarray]:
     refuse_near_misses(batch, [*_REQUIRED, *_OPTIONAL, "format_version"])
     if missing := [name for name in _REQUIRED if name not in batch]:
         raise InputError(f"{', '.join(missing)} missing. A scene needs {', '.join(_REQUIRED)}.")
+    if ("positions" in batch) != ("quaternions" in batch):
+        raise InputError("a pose needs both positions and quaternions. Give the other too, or neither.")
     positions = as_array(batch["obj_positions"], "obj_positions")
     if positions.ndim not in (4, 5) or positions.shape[-1] != 3 or 0 in positions.shape[:-4]:
         raise InputError(
@@ -102,12 +108,14 @@ def _fields(batch: Mapping[str, Any]) -> dict[str, np.ndarray]:
     return fields
 
 
+def _timing(fields: Mapping[str, Any]) -> tuple[float, float]:
+    return float(fields["skip_step_size"]), float(fields.get("frame_rate", FRAME_RATE))
+
+
 def _scene(fields: Mapping[str, Any], real: Bool[np.ndarray, " O"], mask: Bool[np.ndarray, "O P"]) -> Scene:
-    stride, frame_rate = float(fields["skip_step_size"]), float(fields.get("frame_rate", FRAME_RATE))
-    check_timing(stride, frame_rate)
-    check_size(mask.sum(axis=-1)[real].tolist(), len(fields["obj_positions"]))
+    stride, frame_rate = _timing(fields)
     rotations = None
-    if "positions" in fields and "quaternions" in fields:
+    if "quaternions" in fields:
         rotations = rotations_from_wxyz(np.where(real[:, None], fields["quaternions"], [1.0, 0.0, 0.0, 0.0]))
     bodies = []
     for slot in np.flatnonzero(real):

@@ -28,11 +28,18 @@ class Body:
     rotations: Float[np.ndarray, "frames 3 3"]
     properties: Float[np.ndarray, "3"]  # mass, friction, restitution
     known_solid: Solid | None = None
+    whole: "Body | None" = None  # the body that this one was cut from, which keeps the solid for both
 
     @functools.cached_property
     def solid(self) -> Solid:
         """The body's volume in its own frame: its mesh's convex parts, or else the convex hull of its points."""
+        if self.whole:
+            return self.whole.solid
         return self.known_solid or solid_of((self.rigid_points[0] - self.positions[0]) @ self.rotations[0])
+
+    def cut(self, frames: slice) -> "Body":
+        paths = {name: getattr(self, name)[frames] for name in ("points", "rigid_points", "positions", "rotations")}
+        return dataclasses.replace(self, whole=self, **paths)
 
 
 def make_body(
@@ -74,8 +81,16 @@ def make_body(
     if is_collinear(reference[order[:ANCHORS]]):
         raise InputError("its four anchors are collinear, which leaves its rotation undetermined.")
     positions, rotations = poses or (centres, rotations)
+    own = (rigid_points[0] - positions[0]) @ rotations[0]
+    if poses:
+        apart = np.linalg.norm(own @ rotations.mT + positions[:, None] - rigid_points, axis=-1).max(axis=1)
+        if apart.max() > tolerance:
+            raise InputError(
+                f"its positions and quaternions do not move with its points: in frame {apart.argmax()} they are "
+                f"{apart.max():.2g} m apart. Quaternions must have w first."
+            )
     if parts is not None:
-        solid = solid_of((rigid_points[0] - positions[0]) @ rotations[0], parts)
+        solid = solid_of(own, parts)
     return Body(points, rigid_points, reference, order, positions, rotations, properties, solid)
 
 

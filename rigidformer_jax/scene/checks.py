@@ -96,8 +96,12 @@ def check_shape(points: Float[np.ndarray, "points 3"]) -> None:
 
 
 def check_properties(mass: float, friction: float, restitution: float) -> None:
-    if not 0 < mass < np.inf:
-        raise InputError(f"its mass is {mass:g}, but it must be positive and finite.")
-    for name, value in (("friction", friction), ("restitution", restitution)):
-        if not 0 <= value < np.inf:
-            raise InputError(f"its {name} is {value:g}, but it must be finite and not negative.")
+    for name, value in (("mass", mass), ("friction", friction), ("restitution", restitution)):
+        check_property(name, value)
+
+
+def check_property(name: str, value: float) -> None:
+    if name == "mass" and not 0 < value < np.inf:
+        raise InputError(f"its mass is {value:g}, but it must be positive and finite.")
+    if not 0 <= value < np.inf:
+        raise InputError(f"its {name} is {value:g}, but it must be finite and not negative.")

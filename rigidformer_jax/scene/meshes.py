@@ -1,6 +1,7 @@
 """Turns users' meshes and starting velocities into points and poses."""
 
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,60 +9,110 @@ import numpy as np
 from jaxtyping import Float
 from scipy.spatial.transform import Rotation
 
-from rigidformer_jax.errors import InputError
+from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.files import PathLike
 from rigidformer_jax.geometry.mesh import Mesh, read_mesh
+from rigidformer_jax.geometry.overlap import boxes_meet, room_to_fall
+from rigidformer_jax.geometry.solid import Solid, part_labels, solid_of
 from rigidformer_jax.scene.body import point_order
 from rigidformer_jax.scene.checks import ANCHORS, check_finite, check_shape, shaped
-from rigidformer_jax.scene.limits import MAX_BODY_POINTS
-from rigidformer_jax.scene.units import GRAVITY
+from rigidformer_jax.scene.limits import MAX_BODY_POINTS, MAX_SCENE_POINTS, check_limit
+from rigidformer_jax.scene.units import ALLOWED_DEPTH, GRAVITY
+
+Points = Float[np.ndarray, "points 3"]
+Vectors = Float[np.ndarray, "bodies 3"]
 
 
-def as_mesh(mesh: PathLike | Mesh | Any) -> Mesh:
-    if isinstance(mesh, Mesh):
-        return mesh
-    if is_file(mesh):
-        return read_mesh(mesh)
-    return Mesh(shaped(mesh, (None, 3), "its array of vertices").astype(np.float64))
-
-
-def sized_vertices(mesh: Mesh, size: float, max_points: int | None) -> Float[np.ndarray, "points 3"]:
-    vertices = mesh.vertices
-    check_finite(vertices, "its shape", "point")
-    if not 0 < size < np.inf:
-        raise InputError(f"its size is {size:g}, but it must be positive.")
+def read_shapes(
+    meshes: Sequence[PathLike | Mesh | Any], names: Sequence[str], max_points: int | None
+) -> tuple[list[Mesh], list[int]]:
+    """Each body's mesh, and how many points it will have. A mesh that is listed several times is read once."""
     if max_points is not None and not ANCHORS <= max_points <= MAX_BODY_POINTS:
         raise InputError(f"max_points is {max_points}, but it must lie between {ANCHORS} and {MAX_BODY_POINTS:,}.")
-    if max_points is not None and len(vertices) > max_points:
-        vertices = vertices[np.sort(point_order(vertices, max_points))]
-    if len(vertices) > MAX_BODY_POINTS:
-        raise InputError(f"{len(vertices):,} points are past the limit of {MAX_BODY_POINTS:,}. Set max_points.")
-    check_shape(vertices)
-    return size * vertices
+    known: dict[object, Mesh] = {}
+    read, counts, total = [], [], 0
+    # In a list they all stay alive, so that no two have the same id.
+    for name, given in zip(names, list(meshes), strict=True):
+        key = os.path.realpath(given) if is_file(given) else id(given)
+        with naming(name):
+            if key not in known:
+                known[key] = _as_mesh(given)
+            read.append(known[key])
+            counts.append(min(len(known[key].vertices), max_points or sys.maxsize))
+            if counts[-1] > MAX_BODY_POINTS:
+                raise InputError(f"{counts[-1]:,} points are past the limit of {MAX_BODY_POINTS:,}. Set max_points.")
+            total += counts[-1]
+            check_limit(total, MAX_SCENE_POINTS, "points in one scene")
+    return read, counts
+
+
+def _as_mesh(mesh: PathLike | Mesh | Any) -> Mesh:
+    if is_file(mesh):
+        return read_mesh(mesh)
+    if not isinstance(mesh, Mesh):
+        mesh = Mesh(shaped(mesh, (None, 3), "its array of vertices").astype(np.float64))
+    check_finite(mesh.vertices, "its shape", "point")
+    return mesh
+
+
+def sized_shapes(
+    meshes: Sequence[Mesh], names: Sequence[str], sizes: Float[np.ndarray, " bodies"], max_points: int | None
+) -> tuple[list[Points], list[Solid]]:
+    """Each body's points and solid. Each mesh is thinned and hulled once."""
+    points: dict[Mesh, Points] = {}
+    for name, mesh in zip(names, meshes, strict=True):
+        if mesh not in points:
+            points[mesh] = mesh.vertices
+            if max_points is not None and len(mesh.vertices) > max_points:
+                points[mesh] = mesh.vertices[np.sort(point_order(mesh.vertices, max_points))]
+            with naming(name):
+                check_shape(points[mesh])
+    solids = {mesh: solid_of(mesh.vertices, part_labels(mesh)) for mesh in points}
+    sized = list(zip(meshes, sizes, strict=True))
+    return [size * points[mesh] for mesh, size in sized], [solids[mesh].scaled(size) for mesh, size in sized]
+
+
+def starting_rates(count: int, velocities: Any, angular_velocities: Any) -> list[Vectors]:
+    rates = []
+    for name, value in (("velocities", velocities), ("angular_velocities", angular_velocities)):
+        rates.append(np.zeros((count, 3)) if value is None else shaped(value, (count, 3), name))
+        check_finite(rates[-1], name, "body")
+    return rates
 
 
 def first_two_frames(
-    shapes: Sequence[Float[np.ndarray, "points 3"]],
-    positions: Float[np.ndarray, "bodies 3"],
+    shapes: Sequence[Points],
+    solids: Sequence[Solid],
+    positions: Vectors,
     rotations: Float[np.ndarray, "bodies 3 3"],
-    velocities: Any,
-    angular_velocities: Any,
+    velocities: Vectors,
+    angular_velocities: Vectors,
     *,
     seconds: float,
 ) -> tuple[Float[np.ndarray, "2 bodies 3"], Float[np.ndarray, "2 bodies 3 3"]]:
-    """The starting poses, and those after a short free flight."""
-    rates = []
-    for name, value in (("velocities", velocities), ("angular_velocities", angular_velocities)):
-        rates.append(np.zeros_like(positions) if value is None else shaped(value, positions.shape, name))
-        check_finite(rates[-1], name, "body")
-    moved = positions + seconds * rates[0]
-    turned = Rotation.from_rotvec(seconds * rates[1]).as_matrix() @ rotations
-    # Gravity stops at the floor, so that a body which rests there does not start by sinking.
-    clearance = moved[:, 2] + [
-        np.min(shape @ turn[2], initial=np.inf) for shape, turn in zip(shapes, turned, strict=True)
-    ]
-    moved[:, 2] -= np.clip(clearance, 0, GRAVITY * seconds**2 / 2)
+    """The starting poses, and those after a short flight in which gravity takes a body no further than its support."""
+    moved = positions + seconds * velocities
+    turned = Rotation.from_rotvec(seconds * angular_velocities).as_matrix() @ rotations
+    clearance = moved[:, 2] + [np.min(shape @ turn[2]) for shape, turn in zip(shapes, turned, strict=True)]
+    parts = [solid.parts @ turn.T + place for solid, turn, place in zip(solids, turned, moved, strict=True)]
+    moved[:, 2] -= _falls(parts, clearance, GRAVITY * seconds**2 / 2)
     return np.stack([positions, moved]), np.stack([rotations, turned])
+
+
+def _falls(
+    parts: Sequence[Float[np.ndarray, "parts 64 3"]], clearance: Float[np.ndarray, " bodies"], free: float
+) -> Float[np.ndarray, " bodies"]:
+    """How far each body falls: `free`, or until the floor or a body that has stopped is in its way."""
+    falls, waiting = np.clip(clearance, 0, free), np.ones(len(parts), bool)
+    boxes = np.array([(own.min(axis=(0, 1)) - [0, 0, free], own.max(axis=(0, 1))) for own in parts])
+    # Dijkstra's algorithm, from the floor upwards.
+    while (stopped := waiting & (falls < free)).any():
+        below = np.where(stopped, falls, np.inf).argmin()
+        waiting[below] = False
+        for above in np.flatnonzero(boxes_meet(boxes, boxes[below]) & (falls > falls[below])):
+            most = falls[above] - falls[below]
+            falls[above] = falls[below] + room_to_fall(parts[above], parts[below], most=most, sunk=ALLOWED_DEPTH)
+    return falls
 
 
 def is_file(mesh: Any) -> bool:

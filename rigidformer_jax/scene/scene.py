@@ -1,6 +1,7 @@
 """A scene of rigid bodies, built from points or from meshes."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +12,11 @@ from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.files import PathLike
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.geometry.quaternions import rotation_matrix
-from rigidformer_jax.geometry.solid import solid_of_mesh
 from rigidformer_jax.scene.body import Body, make_body
-from rigidformer_jax.scene.checks import as_array, check_finite, shaped
+from rigidformer_jax.scene.checks import as_array, check_finite, check_properties, shaped
 from rigidformer_jax.scene.limits import MAX_BODIES, MAX_BODY_POINTS, MAX_FRAMES, MAX_SCENE_POINTS, check_limit
-from rigidformer_jax.scene.meshes import as_mesh, first_two_frames, is_file, sized_vertices
+from rigidformer_jax.scene.meshes import first_two_frames, is_file, read_shapes, sized_shapes, starting_rates
+from rigidformer_jax.scene.overlaps import find_overlap
 from rigidformer_jax.scene.units import FRAME_RATE
 
 
@@ -35,6 +36,14 @@ class Scene:
     def dtype(self) -> np.dtype:
         """float64 if the points were given so, otherwise float32."""
         return np.result_type(*{body.points.dtype for body in self.bodies})
+
+    def cut(self, frames: slice) -> "Scene":
+        return dataclasses.replace(self, bodies=tuple(body.cut(frames) for body in self.bodies))
+
+    @functools.cached_property
+    def overlap(self) -> str | None:
+        """In words, a body that is deep in the floor or in another at the end of the scene, if there is one."""
+        return find_overlap(self.bodies)
 
     @classmethod
     def from_points(
@@ -97,27 +106,29 @@ class Scene:
         check_limit(count, MAX_BODIES, "bodies")
         sizes, properties = _each(size, count, "size"), _properties(count, mass, friction, restitution)
         names = [f"body {index} ({mesh})" if is_file(mesh) else f"body {index}" for index, mesh in enumerate(meshes)]
-        shapes, solids = [], []
-        for name, mesh, scale in zip(names, meshes, sizes, strict=True):
+        for name, scale, own in zip(names, sizes, properties, strict=True):
             with naming(name):
-                mesh = as_mesh(mesh)
-                shapes.append(sized_vertices(mesh, scale, max_points))
-                solids.append(solid_of_mesh(mesh).scaled(scale))
+                if not 0 < scale < np.inf:
+                    raise InputError(f"its size is {scale:g}, but it must be positive.")
+                check_properties(*own)
 
         positions = as_array(positions, "positions").astype(np.float64)
         is_start = positions.ndim < 3
         positions = shaped(positions, (count, 3) if is_start else (None, count, 3), "positions")
-        check_size([len(shape) for shape in shapes], 2 if is_start else len(positions))
         check_finite(positions, "positions", *("frame", "body")[is_start:])
         if quaternions is None:
             quaternions = np.broadcast_to([1.0, 0.0, 0.0, 0.0], (*positions.shape[:-1], 4))
         rotations = rotations_from_wxyz(shaped(quaternions, (*positions.shape[:-1], 4), "quaternions"))
-        if is_start:
-            positions, rotations = first_two_frames(
-                shapes, positions, rotations, velocities, angular_velocities, seconds=stride / frame_rate
-            )
-        elif velocities is not None or angular_velocities is not None:
+        if not is_start and (velocities is not None or angular_velocities is not None):
             raise InputError("give either poses over time, or one starting pose with velocities.")
+        rates = starting_rates(count, velocities, angular_velocities)
+
+        read, counts = read_shapes(meshes, names, max_points)
+        check_size(counts, 2 if is_start else len(positions))
+        shapes, solids = sized_shapes(read, names, sizes, max_points)
+        if is_start:
+            seconds = stride / frame_rate
+            positions, rotations = first_two_frames(shapes, solids, positions, rotations, *rates, seconds=seconds)
 
         bodies = []
         for index, shape in enumerate(shapes):

@@ -8,7 +8,8 @@ from scipy.spatial.transform import Rotation
 
 import rigidformer_jax as rf
 from rigidformer_jax.dynamics import rollout as rollout_module
-from rigidformer_jax.dynamics.unroll import compiled_chunk
+from rigidformer_jax.dynamics.unroll import CHUNK, compiled_chunk
+from rigidformer_jax.model.features import point_features
 from rigidformer_jax.scene.batch import as_batch
 from tests import golden
 from tests.models import converted
@@ -104,18 +105,30 @@ def test_poses_carry_the_points(model, paths):
 
 
 def test_one_body_alone_sees_only_the_floor(paths):
-    alone = rf.rollout(converted(), rf.Scene.from_points(paths[:1], **MATERIAL), 12)
-    raised = rf.rollout(converted(), rf.Scene.from_points([paths[0] + [0, 0, 1]], **MATERIAL), 12)
-    assert np.isfinite(alone["obj_positions"]).all()
-    assert np.abs(alone["anchor_accelerations"] - raised["anchor_accelerations"]).max() > 1e-6
+    # Higher than the body is wide, so that its own points and the padding at the origin are wrong answers.
+    scene = rf.Scene.from_points([paths[0] + [0, 0, 2]], **MATERIAL)
+    packed, placement = converted().pack([scene], slice(-2, None))
+    bodies, frames = jax.device_put(packed).unpack()
+    to_obstacle = jax.jit(point_features)(bodies, frames[:1], frames[1:])[0, ..., :3]
+    tiles = packed.layout.tiles[placement.slot[0]]
+    np.testing.assert_array_equal(to_obstacle[tiles], packed.frames[1][tiles] * [0, 0, -1])
 
 
-def test_another_length_or_a_similar_scene_compiles_nothing_and_continues_the_same(paths):
+def test_another_length_or_a_similar_scene_compiles_nothing(paths):
     short = points(converted(), paths, 9)
     programs = compiled_chunk()._cache_size()
+    assert programs > 0
     np.testing.assert_array_equal(points(converted(), paths, 70)[:9], short)
     points(converted(), tumbling(1, (64, 8, 9, 10, 11)), 30)
     assert compiled_chunk()._cache_size() == programs
+
+
+def test_a_rollout_goes_on_across_chunks_as_it_would_from_its_own_frames(paths):
+    apart = [path + [3 * index, 0, 2] for index, path in enumerate(paths)]
+    whole, cut = points(converted(), apart, 4 + CHUNK + 4), 4 + CHUNK - 4
+    again = points(converted(), [whole[:cut, slot, : path.shape[1]] for slot, path in enumerate(paths)], len(whole))
+    assert np.abs(whole[-1] - whole[-2]).max() > 10 * ROUNDING["atol"]
+    np.testing.assert_allclose(again, whole, **ROUNDING)
 
 
 def test_only_three_fields_are_required(paths):

@@ -1,14 +1,24 @@
+from unittest import mock
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 import trimesh
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 import rigidformer_jax as rf
 from rigidformer_jax.engines.primitives import cube
+from rigidformer_jax.geometry.mesh import Mesh
+from rigidformer_jax.geometry.pieces import joined
+from rigidformer_jax.scene import meshes
+from rigidformer_jax.scene.batch import as_batch
 from rigidformer_jax.scene.checks import is_collinear
 from tests.scenes import MATERIAL, tumbling
+
+FREE_FALL = 5 / 24**2  # metres in a step of stride 10
 
 
 @pytest.mark.parametrize("as_kind", [np.float32, np.float64, jnp.asarray, np.ndarray.tolist, torch.tensor])
@@ -41,6 +51,74 @@ def test_poses_over_time_place_the_mesh():
 def test_a_body_on_the_floor_does_not_start_by_sinking():
     (body,) = rf.Scene.from_meshes([cube()], positions=[[0, 0, 0.5]], stride=10, **MATERIAL).bodies
     np.testing.assert_array_equal(body.points[0], body.points[1])
+
+
+def falls(positions, shapes=None):
+    """How far each body has dropped in the second frame, as a share of free fall."""
+    scene = rf.Scene.from_meshes(shapes or [cube()] * len(positions), positions=positions, stride=10, **MATERIAL)
+    return [(body.positions[0, 2] - body.positions[1, 2]) / FREE_FALL for body in scene.bodies]
+
+
+@given(st.permutations(range(4)), st.lists(st.floats(0, 2), min_size=4, max_size=4), st.floats(0, 0.4))
+def test_each_body_of_a_stack_falls_no_further_than_the_gaps_below_it(order, gaps, offset):
+    room, levels = np.cumsum(gaps), np.arange(4)
+    positions = np.stack([offset * levels, 0 * levels, 0.5 + levels + FREE_FALL * room], axis=1)
+    np.testing.assert_allclose(falls(positions[order]), np.minimum(room, 1)[order], atol=1e-9)
+
+
+def test_a_wall_or_a_hole_carries_nothing():
+    assert falls([[0, 0, 0.5], [1, 0, 0.9], [0, 1, 1.5]]) == pytest.approx([0, 1, 1])
+    gate = joined([Mesh(cube().vertices + [x, 0, 0], cube().faces) for x in (-1.2, 1.2)])
+    assert falls([[0, 0, 0.5], [0, 0, 1.5], [1.5, 0, 1.5]], [gate, cube(), cube()]) == pytest.approx([0, 1, 0])
+
+
+def test_a_mesh_that_is_listed_often_is_read_and_hulled_once(tmp_path):
+    trimesh.creation.box().export(tmp_path / "box.stl")
+    names = [tmp_path / "box.stl", f"{tmp_path}/./box.stl"] * 5
+    start = {"positions": np.arange(30).reshape(10, 3), "size": np.linspace(1, 2, 10), **MATERIAL}
+    with (
+        mock.patch.object(meshes, "read_mesh", wraps=meshes.read_mesh) as read,
+        mock.patch.object(meshes, "solid_of", wraps=meshes.solid_of) as hull,
+    ):
+        scene = rf.Scene.from_meshes(names, **start)
+    assert (read.call_count, hull.call_count) == (1, 1)
+    np.testing.assert_allclose([body.solid.volume for body in scene.bodies], start["size"] ** 3)
+    trimesh.creation.box((1, 1, 2)).export(tmp_path / "box.stl")
+    assert rf.Scene.from_meshes(names, **start).bodies[0].solid.volume == pytest.approx(2)
+
+
+def test_each_row_of_one_array_is_its_own_mesh():
+    shapes = cube().vertices * np.array([1, 2, 3])[:, None, None]
+    scene = rf.Scene.from_meshes(shapes, positions=np.full((3, 3), 9), **MATERIAL)
+    assert [body.solid.volume for body in scene.bodies] == pytest.approx([1, 8, 27])
+
+
+@pytest.mark.parametrize(
+    ("count", "change", "message"),
+    [
+        (100, {}, "points in one scene are past"),
+        (100, {"max_points": 20000}, "points in one scene are past"),
+        (2, {"mass": [1, -1]}, "body 1: its mass"),
+        (2, {"size": [1, 0]}, "body 1: its size"),
+        (2, {"velocities": [0, 0, 1]}, "velocities has shape"),
+    ],
+)
+def test_meshes_are_refused_before_any_is_thinned_or_hulled(count, change, message, monkeypatch):
+    monkeypatch.delattr(meshes, "solid_of")
+    monkeypatch.delattr(meshes, "point_order")
+    cloud = np.random.default_rng(0).normal(size=(30000, 3))
+    with pytest.raises(rf.InputError, match=message):
+        rf.Scene.from_meshes([cloud] * count, positions=np.ones((count, 3)), **MATERIAL | change)
+
+
+def test_poses_that_do_not_move_with_the_points_are_refused():
+    (body,) = rf.Scene.from_meshes([cube()], positions=[[0, 0, 2]], angular_velocities=[[0, 0, 60]], **MATERIAL).bodies
+    fields = {"obj_positions": body.points[:, None], "phys_params": [body.properties], "skip_step_size": 1}
+    fields["positions"], turns = body.positions[:, None], Rotation.from_matrix(body.rotations[:, None])
+    (read,) = as_batch(fields | {"quaternions": turns.as_quat(scalar_first=True)}).scenes[0].bodies
+    np.testing.assert_allclose(read.rotations, body.rotations, atol=1e-12)
+    with pytest.raises(rf.InputError, match="body 0: its positions and quaternions do not move .* frame 1"):
+        as_batch(fields | {"quaternions": turns.as_quat()})
 
 
 def test_a_dense_mesh_is_refused_unless_it_is_thinned():

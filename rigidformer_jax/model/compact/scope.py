@@ -1,6 +1,7 @@
 """Refuses scenes about which the compact network knows nothing."""
 
 import numpy as np
+from jaxtyping import Float
 
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.scene.body import Body
@@ -14,9 +15,20 @@ _GREATEST = {"friction": 3.0, "restitution": 1.0}
 
 
 def check_scope(scene: Scene, *, least_size: float, greatest_size: float) -> None:
+    """For a rollout from the scene's last two frames."""
     for index, body in enumerate(scene.bodies):
         with naming(f"body {index}"):
             _check_body(body, least_size, greatest_size, seconds=scene.stride / scene.frame_rate)
+    if scene.overlap:
+        raise InputError(scene.overlap)
+
+
+def check_values(name: str, values: Float[np.ndarray, "..."]) -> None:
+    """Fails for `velocities`, `friction` or `restitution` that are too great."""
+    if name == "velocities" and (speed := np.linalg.norm(np.atleast_1d(values), axis=-1).max()) > _FASTEST:
+        raise InputError(f"it moves at {speed:.0f} m/s, far faster than anything that the weights were trained on.")
+    if name in _GREATEST and (value := np.max(values)) > _GREATEST[name]:
+        raise InputError(f"its {name} is {value:g}, but the compact network takes at most {_GREATEST[name]:g}.")
 
 
 def _check_body(body: Body, least_size: float, greatest_size: float, *, seconds: float) -> None:
@@ -30,11 +42,7 @@ def _check_body(body: Body, least_size: float, greatest_size: float, *, seconds:
     if solid.volume < 1e-5 * size**3:
         raise InputError("it has no volume, and the compact network needs one. Give a flat body some thickness.")
     check_limit(len(solid.parts), MAX_PARTS, "convex parts")
-    centres = body.positions + body.rotations @ solid.centre
-    if centres[0, 2] < 0:
-        raise InputError(f"its centre is {-centres[0, 2]:.3g} m under the floor, which is z = 0 with z up.")
-    if (speed := np.linalg.norm(centres[1] - centres[0]) / seconds) > _FASTEST:
-        raise InputError(f"it moves at {speed:.0f} m/s, far faster than anything that the weights were trained on.")
-    for (name, greatest), value in zip(_GREATEST.items(), body.properties[1:], strict=True):
-        if value > greatest:
-            raise InputError(f"its {name} is {value:g}, but the compact network takes at most {greatest:g}.")
+    before, last = body.positions[-2:] + body.rotations[-2:] @ solid.centre
+    check_values("velocities", (last - before) / seconds)
+    for name, value in zip(_GREATEST, body.properties[1:], strict=True):
+        check_values(name, value)

@@ -1,0 +1,61 @@
+"""Finds bodies that start deep in the floor or in each other, which is a mistake and has no physical outcome."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+from rigidformer_jax.geometry.overlap import depth_beyond, pairs_that_meet
+from rigidformer_jax.scene.body import Body
+from rigidformer_jax.scene.units import ALLOWED_DEPTH
+
+# A step lifts a body to `ALLOWED_DEPTH`, and the lift becomes speed: these 2 mm more are 0.5 m/s at stride 1.
+_DEEPEST_IN_FLOOR = ALLOWED_DEPTH + 0.002
+# The overlap that an impact can explain is the lesser of these shares of a body's length and of its thickness.
+_OF_LENGTH, _OF_THICKNESS = 0.1, 0.5
+_ROUNDING = 1e-3  # metres
+
+
+def find_overlap(bodies: Sequence[Body]) -> str | None:
+    """Describes the first such body, for a rollout from the last two frames."""
+
+    @functools.cache
+    def tolerance(index: int) -> float:
+        solid = bodies[index].solid
+        # The principal axes of a cube are arbitrary, and its own are not.
+        sides = [np.ptp(solid.parts @ axes, axis=(0, 1)) for axes in (np.eye(3), np.linalg.eigh(solid.spread)[1])]
+        thickness, _, length = np.sort(min(sides, key=np.prod))
+        return max(_ROUNDING, min(_OF_LENGTH * length, _OF_THICKNESS * thickness))
+
+    # Coordinates come first, since NumPy reduces along the last axis many times faster.
+    points = [np.ascontiguousarray(body.rigid_points[-1].T) for body in bodies]
+    boxes = np.array([(own.min(axis=1), own.max(axis=1)) for own in points])
+    for index, body in enumerate(bodies):
+        before, last = -body.rigid_points[-2, :, 2].min(), -boxes[index, 0, 2]
+        if before > _DEEPEST_IN_FLOOR:
+            frame, depth = (-1, last) if last > before + _ROUNDING else (-2, before)
+            return (
+                f"body {index}: it reaches {depth:.3g} m under the floor, which is z = 0 with z up. Its position is at "
+                f"z = {body.positions[frame, 2]:.4g}, and it would rest at z = {body.positions[frame, 2] + depth:.4g}."
+            )
+        if last > _DEEPEST_IN_FLOOR and last > tolerance(index):
+            return (
+                f"body {index}: its last step takes it {last:.3g} m under the floor. It would rest at z = "
+                f"{body.positions[-1, 2] + last:.4g}. Start it higher or slower, or use a smaller stride."
+            )
+    for first, second in pairs_that_meet(boxes):
+        # Most pairs are told apart by their points, and need no solids.
+        apart = (boxes[first] - boxes[second]).sum(axis=0)
+        if (apart @ points[first]).min() > (apart @ points[second]).max():
+            continue
+        if depth := depth_beyond(_parts(bodies[first]), _parts(bodies[second]), min(map(tolerance, (first, second)))):
+            return (
+                f"bodies {first} and {second} overlap by {depth:.3g} m. Move them apart, or split a hollow body into "
+                "closed parts: each part counts as its convex hull."
+            )
+    return None
+
+
+def _parts(body: Body) -> Float[np.ndarray, "parts 64 3"]:
+    return body.solid.parts @ body.rotations[-1].T + body.positions[-1]
