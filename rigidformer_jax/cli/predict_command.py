@@ -1,11 +1,13 @@
 """`predict`: a free rollout from the end of a scene file."""
 
 import argparse
+import contextlib
+import os
 from pathlib import Path
 
 from rigidformer_jax.cli.options import add_weights
 from rigidformer_jax.errors import InputError, naming
-from rigidformer_jax.files import atomic, refuse_existing
+from rigidformer_jax.files import atomic
 
 FORMAT_VERSION = 1
 
@@ -20,6 +22,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    _check_outputs(args)
+    # Entered before the work, so that a place which cannot be written costs no time.
+    with atomic(args.out) as out, atomic(args.viewer) if args.viewer else contextlib.nullcontext() as viewer:
+        shape = _predict(args, out, viewer)
+    print(f"wrote {args.out}: obj_positions {list(shape)}")
+    if args.viewer:
+        print(f"wrote {args.viewer}")
+
+
+def _predict(args: argparse.Namespace, out: Path, viewer: Path | None) -> tuple[int, ...]:
     import numpy as np
 
     from rigidformer_jax.api import load
@@ -28,12 +40,11 @@ def run(args: argparse.Namespace) -> None:
     from rigidformer_jax.scene.archive import read_npz
     from rigidformer_jax.scene.batch import as_batch
 
-    _check_outputs(args)
     fields = read_npz(args.scene)
     with naming(args.scene):
         batch = as_batch(fields)
         check_points_fit(batch, args.frames)
-        if args.viewer:
+        if viewer:
             from rigidformer_jax.viewing.rollouts import check_scene_number, write_viewer
 
             check_scene_number(args.viewer_scene or 0, len(batch.scenes))
@@ -46,19 +57,20 @@ def run(args: argparse.Namespace) -> None:
         "skip_step_size": [scene.stride for scene in batch.scenes],
         "frame_rate": model.frame_rate,
     }
-    with atomic(args.out) as scratch, scratch.open("wb") as file:
+    with out.open("wb") as file:
         np.savez(file, allow_pickle=False, **trajectory, **about)  # type: ignore[arg-type]
-        if args.viewer:
-            write_viewer(args.viewer, trajectory, scene=args.viewer_scene or 0, title=args.scene.name)
-    print(f"wrote {args.out}: obj_positions {list(trajectory['obj_positions'].shape)}")
-    if args.viewer:
-        print(f"wrote {args.viewer}")
+    if viewer:
+        write_viewer(viewer, trajectory, scene=args.viewer_scene or 0, title=args.scene.name)
+    return trajectory["obj_positions"].shape
 
 
 def _check_outputs(args: argparse.Namespace) -> None:
-    refuse_existing(args.out)
+    for path in filter(None, (args.out, args.viewer)):
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Name a new file.")
+        if os.path.lexists(path):
+            raise InputError(f"{path} already exists and is never overwritten. Choose another name.")
     if args.viewer:
-        refuse_existing(args.viewer)
         out, viewer = args.out.resolve(), args.viewer.resolve()
         if viewer.is_relative_to(out) or out.is_relative_to(viewer):
             raise InputError("--out and --viewer must name two separate files.")

@@ -64,6 +64,8 @@ def one_frame(fields):
         (put("skip_step_size", 0, 3), "its stride is 3"),
         (one_frame, "a velocity needs at least 2 frames"),
         (lambda fields: fields.update(frame_rate=60), "its frame rate is 60 Hz"),
+        (lambda fields: fields.update(framerate=60), "the key 'framerate' is unknown, but it is nearly 'frame_rate'"),
+        (lambda fields: fields.update(positions=np.zeros((1, 4, 4, 3))), "a pose needs both"),
         (lambda fields: fields.update(format_version=2), "format version 2 is newer"),
         (lambda fields: fields.update(phys_params=np.ones((1, 3, 3))), "phys_params has shape [1, 3, 3]"),
         (lambda fields: fields.update(phys_params=np.array([None])), "phys_params holds Python objects"),
@@ -76,6 +78,23 @@ def test_a_bad_scene_gets_one_message_and_leaves_no_output(fields, change, messa
     assert predict() == 1
     assert capsys.readouterr().err.startswith(f"error: scene.npz: {message}")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.pth", "scene.npz"]
+
+
+@pytest.mark.parametrize("option", ["--out", "--viewer"])
+@pytest.mark.parametrize("name", ["folder", "file", "link", "file/below"])
+def test_an_output_that_is_taken_is_refused_before_the_scene_is_read(option, name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "file").write_text("mine")
+    (tmp_path / "link").symlink_to("absent")
+    outputs = {"--out": "out.npz"} | {option: name}
+    arguments = [f"{key}={value}" for key, value in outputs.items()]
+    assert main(["predict", "absent.npz", "--weights", "compact", "--frames", "9", *arguments]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert name.removesuffix("/below") in line
+    assert "absent.npz" not in line
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["file", "folder", "link"]
+    assert (tmp_path / "file").read_text() == "mine"
 
 
 def test_truncated_foreign_and_oversized_files_are_refused(fields, tmp_path, capsys):

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -66,6 +67,39 @@ def test_a_gradient_over_480_steps_keeps_only_the_points_of_each():
     assert 0 < kept_bytes(480) - kept_bytes(10) <= 470 * 1.1 * start.geometry.packed.frames.nbytes
 
 
-def test_a_misshapen_velocity_is_named():
-    with pytest.raises(rf.InputError, match=r"velocities has shape \[3\], but \[2, 3\]"):
-        rf.pure_rollout(converted(), rf.Start.of(converted(), SCENE).replace(velocities=jnp.zeros(3)), 2)
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"velocities": np.zeros(3)}, r"velocities has shape \[3\], but \[2, 3\]"),
+        ({"mass": -1}, r"mass has shape \[\], but \[2\]"),
+        ({"mass": [1, -1]}, "body 1: its mass is -1"),
+        ({"mass": [[1, 1], [0, 1]]}, "body 0: its mass is 0"),
+        ({"friction": jnp.array([-0.5, 1])}, "body 0: its friction is -0.5"),
+        ({"restitution": [0, np.inf]}, "body 1: its restitution is inf"),
+        ({"angular_velocities": [[0, 0, 0], [0, np.nan, 0]]}, "body 1: angular_velocities holds nan"),
+        ({"velocity": np.zeros((2, 3))}, "no velocity to vary"),
+    ],
+)
+def test_values_that_a_scene_would_refuse_are_refused_by_replace(model, values, message):
+    with pytest.raises(rf.InputError, match=message):
+        rf.Start.of(model, SCENE).replace(**values)
+
+
+@pytest.mark.parametrize("values", [{"restitution": [1.5, 0]}, {"velocities": [[200, 0, 0], [0, 0, 0]]}])
+def test_replace_keeps_to_the_scope_of_the_network(values):
+    with pytest.raises(rf.InputError, match="body 0: its? (restitution is 1.5|moves at 200)"):
+        rf.Start.of(rf.load("compact"), SCENE).replace(**values)
+    ((name, value),) = values.items()
+    np.testing.assert_array_equal(getattr(rf.Start.of(converted(), SCENE).replace(**values), name), value)
+
+
+def test_a_start_that_was_changed_as_a_pytree_is_checked_too():
+    start = dataclasses.replace(rf.Start.of(converted(), SCENE), mass=np.array([1.0, -2.0]))
+    with pytest.raises(rf.InputError, match="body 1: its mass is -2"):
+        rf.pure_rollout(converted(), start, 2)
+
+
+def test_a_start_for_the_other_network_is_refused(model):
+    other = converted() if model.network.kind == "compact" else rf.load("compact")
+    with pytest.raises(rf.InputError, match=f"made for a {other.network.kind} network"):
+        jax.jit(rf.pure_rollout, static_argnums=2)(model, rf.Start.of(other, SCENE), 2)
