@@ -34,13 +34,13 @@ def pairs_that_meet(boxes: Float[np.ndarray, "n 2 3"]) -> Iterator[tuple[int, in
 
 def depth_beyond(first: Parts, second: Parts, least: float) -> float | None:
     """The shortest move that would separate the deepest pair of parts, if it is longer than `least`."""
-    depths = (-planes[:, 3].max() for planes in _differences(first, second, deeper_than=least))
+    depths = (-planes[:, 3].max() for planes in _differences(first, second, least))
     return max((float(depth) for depth in depths if depth > least), default=None)
 
 
 def room_to_fall(upper: Parts, lower: Parts, *, most: float, sunk: float) -> float:
     """How far `upper` can fall, up to `most`, before it lands on `lower`. It may be `sunk` into it already."""
-    for planes in _differences(upper, lower, deeper_than=-most):
+    for planes in _differences(upper, lower, _TOUCH, fall=most):
         # After a fall of s they overlap if (0, 0, s) is behind every plane.
         slope, offset = planes[:, 2], planes[:, 3]
         lands, leaves, upright = slope < -_UPRIGHT, slope > _UPRIGHT, np.abs(slope) <= _UPRIGHT
@@ -51,13 +51,13 @@ def room_to_fall(upper: Parts, lower: Parts, *, most: float, sunk: float) -> flo
     return most
 
 
-def _differences(first: Parts, second: Parts, *, deeper_than: float) -> Iterator[Float[np.ndarray, "planes 4"]]:
-    """The outward planes of the hull of differences, for each pair of parts that may overlap by more than this."""
+def _differences(first: Parts, second: Parts, least: float, fall: float = 0) -> Iterator[Float[np.ndarray, "planes 4"]]:
+    """The hull's outward planes, for each pair of parts that may overlap by over `least` within a `fall` of `first`."""
     own, other = first @ _AXES, second @ _AXES
     bound = np.minimum(own.max(axis=1)[:, None] - other.min(axis=1), other.max(axis=1) - own.min(axis=1)[:, None])
-    for i, j in np.argwhere(bound.min(axis=-1) > deeper_than):
+    for i, j in np.argwhere((bound + fall * np.abs(_AXES[2])).min(axis=-1) > least):
         apart = first[i].mean(axis=0) - second[j].mean(axis=0)
-        if (second[j] @ apart).max() - (first[i] @ apart).min() >= deeper_than * np.linalg.norm(apart):
+        if (second[j] @ apart).max() - (first[i] @ apart).min() + fall * abs(apart[2]) >= least * np.linalg.norm(apart):
             differences = np.unique(first[i], axis=0)[:, None] - np.unique(second[j], axis=0)
             with contextlib.suppress(QhullError):  # Both are flat, and parallel.
                 yield ConvexHull(differences.reshape(-1, 3)).equations

@@ -17,7 +17,7 @@ STEPS = 6
 # A spinning ball that hits a cube, while the cube's corner hits the floor.
 SCENE = rf.Scene.from_meshes(
     [cube(), sphere()],
-    positions=[[0, 0, 0.75], [1.2, 0.1, 0.9]],
+    positions=[[0, 0, 0.88], [1.2, 0.1, 1.03]],
     quaternions=[np.array([0.9, 0.3, 0.2, 0.1]) / np.sqrt(0.95), [1, 0, 0, 0]],
     velocities=[[0.5, 0, -2], [-2, 0.2, 0]],
     angular_velocities=[[0, 0.5, 0], [1, 0, 2]],
