@@ -75,7 +75,8 @@ class Start:
             if name not in _VARIED:
                 raise InputError(f"a start has no {name} to vary, only {', '.join(_VARIED)}.")
             self._check(name, value)
-        return dataclasses.replace(self, **{name: jnp.asarray(value) for name, value in values.items()})
+            values[name] = jnp.asarray(value)
+        return dataclasses.replace(self, **values)
 
     def _check(self, name: str, value: Any) -> None:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):

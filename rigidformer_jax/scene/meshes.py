@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from jaxtyping import Float
@@ -107,13 +107,13 @@ def _falls(
     boxes = np.array([(own.min(axis=(0, 1)) - [0, 0, free], own.max(axis=(0, 1))) for own in parts])
     # Dijkstra's algorithm, from the floor upwards.
     while (stopped := waiting & (falls < free)).any():
-        below = np.where(stopped, falls, np.inf).argmin()
+        below = int(np.where(stopped, falls, np.inf).argmin())
         waiting[below] = False
-        for above in np.flatnonzero(boxes_meet(boxes, boxes[below]) & (falls > falls[below])):
+        for above in np.flatnonzero(boxes_meet(boxes, boxes[below]) & (falls > falls[below])).tolist():
             most = falls[above] - falls[below]
             falls[above] = falls[below] + room_to_fall(parts[above], parts[below], most=most, sunk=ALLOWED_DEPTH)
     return falls
 
 
-def is_file(mesh: Any) -> bool:
+def is_file(mesh: Any) -> TypeGuard[PathLike]:
     return isinstance(mesh, str | os.PathLike)
