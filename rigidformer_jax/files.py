@@ -1,4 +1,4 @@
-"""Where files are cached, and how outputs appear either whole or not at all."""
+"""Where files are cached, how writers take turns, and how outputs appear either whole or not at all."""
 
 import contextlib
 import hashlib
@@ -6,6 +6,8 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+import filelock
 
 from rigidformer_jax.errors import InputError
 
@@ -23,11 +25,29 @@ def sha256(path: PathLike) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def file_lock(path: PathLike) -> filelock.BaseFileLock:
+    """A lock among processes, not yet acquired. It is freed when its holder ends.
+
+    Some cluster file systems have no `flock`, and there the lock is the existence of its `lock_file`. A killed holder
+    leaves that file, which only a process on the same host can tell to be stale. So a message about a held lock
+    should name it.
+    """
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".lock-", dir=path.parent) as folder:
+        try:
+            # filelock's own fallback knows only ENOSYS, and would take the file that `flock` leaves for a held lock.
+            with filelock.FileLock(Path(folder, "trial"), fallback_to_soft=False):
+                return filelock.FileLock(path)
+        except OSError:
+            return filelock.SoftFileLock(f"{path}.held")
+
+
 def refuse_existing(path: PathLike) -> None:
     """Fails if writing `path` would overwrite something. An empty folder counts as nothing."""
     path = Path(path)
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise InputError(f"{path} already exists and is never overwritten. Remove it, or choose another name.")
+        raise InputError(f"{path} already exists and is never overwritten. Choose another name.")
 
 
 @contextlib.contextmanager
