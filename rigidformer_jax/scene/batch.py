@@ -8,7 +8,15 @@ from jaxtyping import Bool, Int
 
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.scene.body import make_body, point_order
-from rigidformer_jax.scene.checks import ANCHORS, as_array, check_finite, check_shape, check_version_field, shaped
+from rigidformer_jax.scene.checks import (
+    ANCHORS,
+    as_array,
+    check_finite,
+    check_shape,
+    check_version_field,
+    refuse_near_misses,
+    shaped,
+)
 from rigidformer_jax.scene.scene import Scene, check_size, check_timing, rotations_from_wxyz
 from rigidformer_jax.scene.units import FRAME_RATE
 
@@ -73,6 +81,7 @@ def _read(batch: Mapping[str, Any]) -> Batch:
 def _fields(batch: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """The fields that are present, each with its full shape."""
     check_version_field(batch, FORMAT_VERSION)
+    refuse_near_misses(batch, [*_REQUIRED, *_OPTIONAL, "format_version"])
     if missing := [name for name in _REQUIRED if name not in batch]:
         raise InputError(f"{', '.join(missing)} missing. A scene needs {', '.join(_REQUIRED)}.")
     positions = as_array(batch["obj_positions"], "obj_positions")

@@ -1,6 +1,7 @@
-"""Checks on one body's numbers. Messages leave the body's name to the caller."""
+"""Checks on users' arrays and their names. Messages leave the file's and the body's name to the caller."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,37 @@ def shaped(value: Any, shape: tuple[int | None, ...], name: str) -> np.ndarray:
 def check_version_field(arrays: Mapping[str, Any], known: int) -> None:
     """For the arrays of a user's file, in which `format_version` is optional."""
     check_format_version(shaped(arrays.get("format_version", known), (), "format_version").item(), known)
+
+
+def refuse_near_misses(keys: Iterable[str], known: Collection[str]) -> None:
+    """Fails on a key that is a known one misspelt, whose value would be ignored. Unrelated keys pass."""
+    given = [str(key) for key in keys]
+    absent = set(known).difference(given)
+    for key in (key for key in given if key not in known):
+        for name in known:
+            # Beside `mass`, `mask` is a key of its own.
+            if _letters(key) == _letters(name) or (name in absent and _is_near(key, name)):
+                raise InputError(f"the key {key!r} is unknown, but it is nearly {name!r}. Rename it.")
+
+
+def _letters(key: str) -> str:
+    return re.sub(r"[\W_]", "", key.lower())
+
+
+def _is_near(key: str, name: str) -> bool:
+    """Whether `key` is `name` with one slip of the finger, or with its words spelt out, as `vertex` for `vtx`."""
+    typed, meant = _letters(key), _letters(name)
+    if abs(len(typed) - len(meant)) <= 1 and _less_one_letter(typed) & _less_one_letter(meant):
+        return True
+    words, short = re.split(r"[\W_]", key.lower()), name.split("_")
+    return len(words) == len(short) and all(
+        re.fullmatch(".{0,3}".join(abbreviation) + ".{0,3}", word)
+        for word, abbreviation in zip(words, short, strict=True)
+    )
+
+
+def _less_one_letter(word: str) -> set[str]:
+    return {word[:index] + word[index + 1 :] for index in range(len(word) + 1)}
 
 
 def check_finite(array: np.ndarray, name: str, *axes: str) -> None:
