@@ -152,7 +152,10 @@ def available_splits(folder: PathLike, name: str) -> tuple[str, ...]:
 
 
 def content_digest(recordings: Sequence[Recording], meshes: Mapping[str, Mesh]) -> str:
-    """A SHA-256 of all that the model sees of these scenes. It does not depend on how or where they are stored."""
+    """A SHA-256 of all that the model sees of these scenes. It does not depend on how or where they are stored.
+
+    Runs record it, so what it covers must not change. The scenes' `world` is not part of it.
+    """
     digest = hashlib.sha256(json.dumps({shape: mesh.digest for shape, mesh in sorted(meshes.items())}).encode())
     for recording in recordings:
         header = [recording.name, recording.shape, recording.num_frames, float(recording.frame_rate)]

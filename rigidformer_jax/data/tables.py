@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from jaxtyping import Float32
 
-from rigidformer_jax.engines.recording import Recording
+from rigidformer_jax.engines.recording import Recording, World
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.geometry.mesh import Mesh
 
@@ -55,10 +55,10 @@ def scene_table(recordings: Sequence[Recording], split: str) -> pa.Table:
 
 
 def read_scenes(path: Path) -> list[Recording]:
-    """Reads the columns that the model needs, and ignores any others."""
+    """Reads the bodies, their poses and their world, and ignores any other columns."""
     columns = ["scene", "frame_rate", "shape", *PROPERTIES, "positions", "quaternions"]
-    with _reading(path, columns) as table:
-        return [_recording({name: table[name][row] for name in columns}) for row in range(len(table))]
+    with _reading(path, columns, optional=World._fields) as table:
+        return [_recording({name: table[name][row] for name in table.column_names}) for row in range(len(table))]
 
 
 def mesh_table(meshes: Mapping[str, Mesh]) -> pa.Table:
@@ -88,12 +88,12 @@ def read_meshes(path: Path) -> dict[str, Mesh]:
 
 
 @contextlib.contextmanager
-def _reading(path: Path, columns: list[str]) -> Iterator[pa.Table]:
+def _reading(path: Path, columns: list[str], optional: Sequence[str] = ()) -> Iterator[pa.Table]:
     try:
         with pq.ParquetFile(path) as file:
             if missing := [name for name in columns if name not in file.schema_arrow.names]:
                 raise ValueError(f"it lacks the columns {', '.join(missing)}")
-            yield file.read(columns)
+            yield file.read([*columns, *(name for name in optional if name in file.schema_arrow.names)])
     except (pa.ArrowException, ValueError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is not a table of this dataset format: {error}") from None
 
@@ -103,8 +103,11 @@ def _recording(row: Mapping[str, pa.Scalar]) -> Recording:
     arrays: dict[str, Any] = {key: _numbers(row[key], np.float64).reshape(len(shape)) for key in PROPERTIES}
     for key in ("positions", "quaternions"):
         arrays[key] = _numbers(row[key], np.float32).reshape(frames, len(shape), _TRACK_WIDTHS[key])
+    for key in World._fields:
+        if key in row and row[key].is_valid:
+            arrays[key] = tuple(np.reshape(row[key].as_py(), 3).tolist()) if key == "gravity" else row[key].as_py()
     for key, values in arrays.items():
-        if not values.size or not np.isfinite(values).all():
+        if not np.size(values) or not np.isfinite(values).all():
             raise ValueError(f"`{key}` of scene {name} is empty or not finite")
     return Recording(name=name, shape=shape, frame_rate=float(row["frame_rate"].as_py()), **arrays)
 

@@ -20,7 +20,7 @@ def simulate(scene: Recording, meshes: Mapping[str, Mesh], frames: int) -> Recor
     solids = {shape: joined(convex_parts(meshes, shape)) for shape in set(scene.shape)}
     objs = {shape: format_obj(mesh, groups=pieces(mesh.faces)) for shape, mesh in solids.items()}
     velocities, spins = start_velocities(scene)
-    with BulletWorld(step_rate=frame_rate * math.ceil(STEP_RATE / frame_rate)) as world:
+    with BulletWorld(step_rate=frame_rate * math.ceil(STEP_RATE / frame_rate), world=scene.world) as world:
         world.add_floor(format_obj(slab()))
         for index, shape in enumerate(scene.shape):
             body = world.add_body(

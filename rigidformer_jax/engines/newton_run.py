@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rigidformer_jax.engines.recording import GRAVITY, Recording
+from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.engines.start import STEP_RATE, convex_parts, start_velocities, with_poses
 from rigidformer_jax.errors import InputError, require
 from rigidformer_jax.geometry.mesh import Mesh
-from rigidformer_jax.scene.units import FLOOR_FRICTION, FLOOR_RESTITUTION
 
 _ITERATIONS = 4
 # In metres. Bullet keeps this margin around each shape.
@@ -44,7 +43,7 @@ def import_newton() -> tuple[ModuleType, ModuleType]:
 def simulate(scene: Recording, meshes: Mapping[str, Mesh], frames: int) -> Recording:
     """`frames` frames at the scene's frame rate, on Warp's default device. Frame 0 is the scene's own."""
     newton, warp = import_newton()
-    builder = newton.ModelBuilder(gravity=GRAVITY)
+    builder = newton.ModelBuilder(gravity=scene.gravity)
     parts = {shape: convex_parts(meshes, shape) for shape in set(scene.shape)}
     _add_bodies(builder, scene, meshes)
     pairs = _add_colliders(builder, scene, parts)
@@ -97,7 +96,7 @@ def _add_colliders(builder: Any, scene: Recording, parts: Mapping[str, list[Mesh
         for shape, each in parts.items()
     }
     materials = dict(enumerate(map(_Material, scene.friction, scene.restitution)))
-    materials[_FLOOR] = _Material(FLOOR_FRICTION, FLOOR_RESTITUTION)
+    materials[_FLOOR] = _Material(scene.world.floor_friction, scene.world.floor_restitution)
     copies: dict[tuple[int, _Material], list[int]] = {}
 
     def copy_of(body: int, contact: _Material) -> list[int]:

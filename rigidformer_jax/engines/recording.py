@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float32, Float64
@@ -11,6 +12,18 @@ from rigidformer_jax.geometry.quaternions import rotation_matrix
 from rigidformer_jax.scene import units
 
 GRAVITY = (0.0, 0.0, -units.GRAVITY)
+
+
+class World(NamedTuple):
+    """What acts on a scene's bodies from outside. The defaults are the benchmark's."""
+
+    gravity: tuple[float, ...] = GRAVITY
+    floor_friction: float = units.FLOOR_FRICTION
+    floor_restitution: float = units.FLOOR_RESTITUTION
+
+    def __str__(self) -> str:
+        gravity = ", ".join(f"{value + 0.0:g}" for value in self.gravity)
+        return f"gravity ({gravity}), floor friction {self.floor_friction:g} and restitution {self.floor_restitution:g}"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -26,13 +39,13 @@ class Recording:
     friction: Float64[np.ndarray, " bodies"]
     restitution: Float64[np.ndarray, " bodies"]
     frame_rate: float
-
-    # The model needs none of the rest. It is written to a dataset where known, and not read back.
     gravity: tuple[float, ...] = GRAVITY
-    seed: int | None = None
-    step_rate: int | None = None
     floor_friction: float | None = None
     floor_restitution: float | None = None
+
+    # The rest is written to a dataset where known, and not read back.
+    seed: int | None = None
+    step_rate: int | None = None
     material: tuple[str, ...] | None = None
     generator: dict[str, str | int] | None = None
     velocities: Float32[np.ndarray, "frames bodies 3"] | None = None
@@ -50,6 +63,11 @@ class Recording:
     def properties(self) -> Float64[np.ndarray, "bodies 3"]:
         """Mass, friction and restitution, as the networks take them."""
         return np.stack([self.mass, self.friction, self.restitution], axis=-1)
+
+    @property
+    def world(self) -> World:
+        """The benchmark's values stand in for those that are not known."""
+        return World(**{key: value for key in World._fields if (value := getattr(self, key)) is not None})
 
     def unscaled_points(self, body: int, mesh: Mesh, frames: Sequence[int]) -> Float32[np.ndarray, "frames n 3"]:
         """The posed vertices without `size`. Their float32 rounding decides the ties of the author's point order."""

@@ -9,7 +9,7 @@ from scipy.spatial import QhullError
 from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.engines.primitives import convex
-from rigidformer_jax.engines.recording import GRAVITY, Recording
+from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.geometry.solid import part_labels
@@ -34,7 +34,7 @@ def start_velocities(scene: Recording) -> tuple[Float[np.ndarray, "bodies 3"], F
     seconds = 1 / scene.frame_rate
     before, after = (Rotation.from_quat(scene.quaternions[frame], scalar_first=True) for frame in (0, 1))
     mean_velocity = (scene.positions[1].astype(np.float64) - scene.positions[0]) / seconds
-    return mean_velocity - np.array(GRAVITY) * seconds / 2, (after * before.inv()).as_rotvec() / seconds
+    return mean_velocity - np.array(scene.gravity) * seconds / 2, (after * before.inv()).as_rotvec() / seconds
 
 
 def with_poses(

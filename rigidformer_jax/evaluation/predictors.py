@@ -9,7 +9,6 @@ from scipy.spatial.transform import Rotation
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.dynamics.rollout import Diverged, rollout
 from rigidformer_jax.dynamics.trajectory import Trajectory
-from rigidformer_jax.engines.recording import GRAVITY
 from rigidformer_jax.evaluation.protocol import Poses, Trial
 from rigidformer_jax.geometry.quaternions import conjugate, product, rotation_matrix
 from rigidformer_jax.geometry.solid import solid_of_mesh
@@ -61,10 +60,11 @@ def in_one_list(trajectory: Trajectory, key: str) -> Float[np.ndarray, "entries 
 
 
 def free_flight(trial: Trial) -> Poses:
-    """Each body keeps the velocity and the spin of the warm-up's last step, and falls. Nothing stops it."""
+    """Each body keeps the velocity and the spin of the warm-up's last step, and falls under its scene's gravity."""
     positions, quaternions = (track[: trial.warmup] for track in trial.truth)
     steps = np.arange(1, trial.num_entries - trial.warmup + 1)[:, None, None]
-    fall = np.array(GRAVITY) * (trial.stride / trial.recordings[0].frame_rate) ** 2
+    gravity = np.repeat([recording.gravity for recording in trial.recordings], trial.bodies, axis=0)
+    fall = gravity * (trial.stride / trial.recordings[0].frame_rate) ** 2
     # The closed form of p_next = 2 p - p_prev + fall.
     flown = positions[-1] + steps * (positions[-1] - positions[-2]) + steps * (steps + 1) / 2 * fall
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rigidformer_jax.data.dataset import Dataset
+from rigidformer_jax.engines.recording import World
 from rigidformer_jax.evaluation.protocol import WARMUP
 from rigidformer_jax.evaluation.published import published_for
 from rigidformer_jax.evaluation.scores import Scores, Values, mean_over_scenes
@@ -84,6 +85,11 @@ def caveats(
                 f"Stride {stride} leaves out {missing} of {len(dataset.recordings)} scenes, "
                 f"which have fewer than the {warmup * stride + 1} frames that it needs."
             )
+    if others := [recording.world for recording in dataset.recordings if recording.world != World()]:
+        yield (
+            f"{len(others)} of {len(dataset.recordings)} scenes have another world than the benchmark's, the first "
+            f"with {others[0]}. Free flight uses each scene's gravity, but a model is not told of the world."
+        )
     if clouds := sorted(dataset.meshes.keys() - solids.keys()):
         yield f"Penetration is not measured for bodies without faces: {', '.join(clouds)}."
     if shells := sorted(shape for shape, solid in solids.items() if solid.is_open):

@@ -11,9 +11,11 @@ from scipy.spatial.transform import Rotation
 from rigidformer_jax.data import point_orders
 from rigidformer_jax.data.dataset import available_splits, content_digest, open_dataset
 from rigidformer_jax.data.splits import SEEDS
+from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import sha256
 from rigidformer_jax.geometry.farthest import farthest_point_order
+from rigidformer_jax.geometry.mesh import Mesh
 from tests.recordings import MESHES, assert_same, falling, official_scene, write_dataset, write_official_release
 
 
@@ -156,3 +158,18 @@ def test_asking_for_what_is_not_there_lists_what_is(tmp_path):
         open_dataset(tmp_path, split="validation")
     with pytest.raises(InputError, match="movi_3"):
         open_dataset(tmp_path, split="test").window("movi_1", start=0, frames=2, stride=1)
+
+
+def test_a_scenes_world_is_read_back_and_leaves_the_fingerprint_alone(tmp_path):
+    own = dataclasses.replace(falling(3), gravity=(0, 0, -9.81), floor_friction=0.0, floor_restitution=0.9)
+    dataset = open_dataset(write_dataset(tmp_path, scenes={"test": [own, falling(4)]}), split="test")
+    assert [scene.world for scene in dataset.recordings] == [((0, 0, -9.81), 0, 0.9), ((0, 0, -10), 0.3, 0.5)]
+    assert dataset.fingerprint == content_digest([falling(3), falling(4)], MESHES)
+
+
+def test_the_fingerprint_that_runs_have_recorded_stays():
+    ones = dict.fromkeys(("size", "mass", "friction", "restitution"), np.ones(1))
+    poses = {"positions": np.ones((3, 1, 3)), "quaternions": np.full((3, 1, 4), 0.5)}
+    scene = Recording(name="a", shape=("a",), frame_rate=240, gravity=(0, 0, -9.81), **poses, **ones)
+    digest = content_digest([scene], {"a": Mesh(np.eye(4, 3))})
+    assert digest == "96fa371c2ac725048a443f6f3e6eec5ee8a50a16c30a9f6dcf1a8ea973b80673"

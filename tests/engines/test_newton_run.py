@@ -1,5 +1,7 @@
 """Real Newton, against PyBullet and against what the product of two coefficients predicts."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -40,8 +42,8 @@ BODIES = {
 }
 
 
-def start():
-    columns = {key: np.array([each[key] for each in BODIES.values()]) for key in BODIES["posts"]}
+def start(names=BODIES):
+    columns = {key: np.array([BODIES[name][key] for name in names]) for key in BODIES["posts"]}
     states = {key: columns.pop(key)[None].astype(np.float32) for key in list(columns)[:4]}
     shape = tuple(columns.pop("shape").tolist())
     return Recording(name="lanes", shape=shape, size=np.ones(len(shape)), frame_rate=RATE, **states, **columns)
@@ -111,3 +113,15 @@ def test_the_engines_agree_on_single_bodies(newton, bullet):
         np.testing.assert_allclose(path(newton, name)[:, axes], path(bullet, name)[:, axes], atol=0.02, err_msg=name)
     np.testing.assert_allclose(newton.quaternions[0, -1], TILTED, atol=1e-6)
     np.testing.assert_allclose(newton.quaternions[:, -1], bullet.quaternions[:, -1], atol=1e-3)
+
+
+@pytest.mark.parametrize("engine", [newton_run, bullet_run])
+def test_a_scene_runs_in_its_own_world(engine):
+    pytest.importorskip("pybullet")
+    scene = start(["spinner", "rubber slide", "rubber drop"])
+    scene = dataclasses.replace(scene, gravity=(0, 0, -5.0), floor_friction=0.6, floor_restitution=0.0)
+    velocities = RATE * np.diff(engine.simulate(scene, MESHES, 25).positions.astype(float), axis=0)
+    falls, slides, _ = np.polyfit(np.arange(24) / RATE, velocities.reshape(24, -1), 1)[0].reshape(3, 3)
+    assert falls[2] == pytest.approx(-5, rel=0.01)
+    assert slides[0] == pytest.approx(-5 * 0.6 * 0.8, rel=0.1)
+    assert velocities[:, 2, 2].max() < 0.6  # The benchmark's floor would give 2.1 m/s.

@@ -13,8 +13,8 @@ from tests.recordings import falling
 def test_velocities_come_from_two_frames_of_free_flight():
     velocity, spin, times = np.array([[1.0, -2, 3]]), np.array([[2.0, 1, -4]]), np.array([0, 1 / 240])[:, None, None]
     turns = Rotation.from_rotvec(times * spin) * Rotation.from_rotvec([1, 0.5, 0])
-    poses = {"positions": times * velocity + times**2 * [0, 0, -5], "quaternions": turns.as_quat(scalar_first=True)}
-    scene = dataclasses.replace(falling(0, shape=("cube",)), **poses)
+    poses = {"positions": times * velocity + times**2 * [0, 0, -4.905], "quaternions": turns.as_quat(scalar_first=True)}
+    scene = dataclasses.replace(falling(0, shape=("cube",)), gravity=(0, 0, -9.81), **poses)
     np.testing.assert_allclose(start_velocities(scene), (velocity, spin), atol=1e-9)
 
 

@@ -33,3 +33,17 @@ def test_free_flight_follows_a_falling_spinning_body(dataset_of, seed, stride, r
     trial = Trial.of(dataset_of(recording), stride)
     for errors in scene_errors(free_flight(trial), trial.truth, trial.bodies).values():
         assert errors.max() < 1e-8
+
+
+def test_free_flight_falls_under_each_scenes_own_gravity(dataset_of):
+    time = np.arange(80)[:, None, None] / 240
+    scenes = [
+        dataclasses.replace(
+            falling(1, shape=["cube"] * bodies, frames=80),
+            positions=np.tile(time**2 / 2 * gravity, (1, bodies, 1)),
+            gravity=gravity,
+        )
+        for bodies, gravity in ((2, (0, 0, -9.81)), (1, (0, 0, -10)), (3, (0.2, 0, -9.7)))
+    ]
+    trial = Trial.of(dataset_of(*scenes), 5)
+    np.testing.assert_allclose(free_flight(trial).positions, trial.truth.positions, atol=1e-12, rtol=0)

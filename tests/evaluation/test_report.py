@@ -91,6 +91,11 @@ def test_scenes_of_unequal_length_count_while_they_last(dataset_of, tmp_path):
         assert cell["rotation_rmse_deg"] == pytest.approx(np.mean(errors))
 
 
+def test_another_world_is_noted(dataset_of):
+    summary = evaluate(None, dataset_of(falling(1), dataclasses.replace(falling(2), gravity=(0, 0, -9.81))), "report")
+    assert any("1 of 2 scenes have another world" in note and "(0, 0, -9.81)" in note for note in summary["notes"])
+
+
 def test_the_shortest_recordings_of_point_clouds(tmp_path, capsys):
     clouds = {shape: Mesh(mesh.vertices, mesh.faces[:0]) for shape, mesh in MESHES.items()}
     write_dataset(tmp_path / "data", scenes={"test": [falling(1, frames=3)]}, meshes=clouds)
