@@ -33,6 +33,10 @@ class Dataset:
     origin: Origin
 
     @property
+    def title(self) -> str:
+        return f"the {self.split} split of {self.name}"
+
+    @property
     def frame_rate(self) -> float:
         return self.recordings[0].frame_rate
 
@@ -68,7 +72,7 @@ class Dataset:
             if recording.name == scene_name:
                 return recording
         examples = ", ".join(recording.name for recording in self.recordings[:5])
-        raise InputError(f"the {self.split} split of {self.name} has no scene {scene_name!r}. Its first: {examples}.")
+        raise InputError(f"{self.title} has no scene {scene_name!r}. Its first: {examples}.")
 
     def window(self, scene_name: str, *, start: int, frames: int, stride: int) -> dict[str, np.ndarray]:
         """The author's batch fields for frames `start`, `start + stride`, ... of one scene, and the bodies' poses."""

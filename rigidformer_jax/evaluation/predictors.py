@@ -9,6 +9,7 @@ from scipy.spatial.transform import Rotation
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.dynamics.rollout import Diverged, rollout
 from rigidformer_jax.dynamics.trajectory import Trajectory
+from rigidformer_jax.errors import naming
 from rigidformer_jax.evaluation.protocol import Poses, Trial
 from rigidformer_jax.geometry.quaternions import conjugate, product, rotation_matrix
 from rigidformer_jax.geometry.solid import solid_of_mesh
@@ -45,6 +46,13 @@ def _scenes(dataset: Dataset, index: int, trials: Sequence[Trial]) -> Iterator[S
             for i, own in enumerate(points)
         )
         yield Scene(tuple(bodies), trial.stride, recording.frame_rate)
+
+
+def check_batch(model: Model, batch: Batch, trial: Trial) -> None:
+    """Names the first scene that the model refuses."""
+    for recording, scene in zip(trial.recordings, batch.scenes, strict=True):
+        with naming(f"scene {recording.name} at stride {trial.stride}"):
+            model.check(scene)
 
 
 def model_poses(model: Model, batch: Batch, trial: Trial) -> Poses:

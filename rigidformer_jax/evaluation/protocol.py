@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from jaxtyping import Float, Int
 
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.engines.recording import Recording
+from rigidformer_jax.errors import InputError
 
 STRIDES = (1, 5, 10)
 FRAMES = (25, 50, 75, 100, 200, 300, 400)
@@ -76,3 +78,15 @@ def warmup_for(dataset: Dataset, stride: int) -> int:
     """The protocol's four frames, or fewer where they would leave no scene anything to predict."""
     longest = max(recording.num_frames for recording in dataset.recordings)
     return max(_SHORTEST_WARMUP, min(WARMUP, (longest - 1) // stride))
+
+
+def trials_of(dataset: Dataset, strides: Sequence[int]) -> list[Trial]:
+    """A trial for each stride that leaves some scene a frame to predict."""
+    warmup = warmup_for(dataset, min(strides))
+    trials = [trial for stride in strides if (trial := Trial.of(dataset, stride, warmup)).scenes]
+    if not trials:
+        raise InputError(
+            f"{dataset.title}: no scene has the {warmup * min(strides) + 1} frames "
+            f"that a prediction at stride {min(strides)} needs."
+        )
+    return trials

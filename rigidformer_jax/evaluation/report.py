@@ -7,8 +7,8 @@ from pathlib import Path
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.data.terminal import with_progress
 from rigidformer_jax.errors import InputError, naming
-from rigidformer_jax.evaluation.predictors import free_flight, model_poses, warmup_batches
-from rigidformer_jax.evaluation.protocol import STRIDES, Poses, Trial, warmup_for
+from rigidformer_jax.evaluation.predictors import check_batch, free_flight, model_poses, warmup_batches
+from rigidformer_jax.evaluation.protocol import STRIDES, Poses, Trial, trials_of
 from rigidformer_jax.evaluation.scores import Scorer
 from rigidformer_jax.evaluation.summary import Summary, caveats, summarise, write_scenes
 from rigidformer_jax.files import PathLike, atomic
@@ -32,23 +32,22 @@ def evaluate(
     `on_rollout` sees each stride's prediction, and may add files to the folder it is given, which becomes `out`.
     """
     strides = strides_of(model)
-    with naming(f"the {dataset.split} split of {dataset.name}"):
-        if model is not None and model.frame_rate != dataset.frame_rate:
-            raise InputError(
-                f"its frame rate is {dataset.frame_rate:g} Hz, but the weights are for {model.frame_rate:g} Hz."
-            )
-        warmup = warmup_for(dataset, strides[0])
-        trials = [trial for stride in strides if (trial := Trial.of(dataset, stride, warmup)).scenes]
-        if not trials:
-            raise InputError(
-                f"no scene has the {warmup * strides[0] + 1} frames that a prediction at stride {strides[0]} needs."
-            )
+    if model is not None and model.frame_rate != dataset.frame_rate:
+        raise InputError(
+            f"{dataset.title}: its frame rate is {dataset.frame_rate:g} Hz, "
+            f"but the weights are for {model.frame_rate:g} Hz."
+        )
+    trials = trials_of(dataset, strides)
 
     # Entered before the work, so that a folder which is taken or cannot be written costs no time.
     with atomic(out) as folder:
         folder.mkdir()
         scorer, results = Scorer(dataset.meshes), []
-        batches = [] if model is None else warmup_batches(dataset, trials)
+        if model is not None:
+            batches = warmup_batches(dataset, trials)
+            with naming(dataset.title):
+                for batch, trial in zip(batches, trials, strict=True):
+                    check_batch(model, batch, trial)
         for index, trial in with_progress(enumerate(trials), "Evaluating strides", total=len(trials)):
             with naming(f"stride {trial.stride}"):
                 predicted = None if model is None else model_poses(model, batches[index], trial)

@@ -5,10 +5,16 @@ import jax
 import numpy as np
 import pytest
 
+import rigidformer_jax as rf
 from rigidformer_jax.dynamics.rollout import rollout
+from rigidformer_jax.errors import InputError
 from rigidformer_jax.evaluation import selection
-from rigidformer_jax.evaluation.selection import selection_score
+from rigidformer_jax.evaluation.predictors import warmup_batches
+from rigidformer_jax.evaluation.protocol import Trial
+from rigidformer_jax.evaluation.selection import check_scenes, selection_score
 from rigidformer_jax.geometry.mesh import Mesh
+from rigidformer_jax.model.trained import Model
+from rigidformer_jax.scene.checks import is_collinear
 from tests.recordings import MESHES, falling
 
 
@@ -40,7 +46,21 @@ def test_a_scene_too_short_to_score_is_left_out(small_model, dataset_of):
     long = falling(1)
     alone = selection_score(small_model, dataset_of(long))
     assert selection_score(small_model, dataset_of(falling(2, frames=3), long)) == alone
-    assert selection_score(dataclasses.replace(small_model, strides=(20,)), dataset_of(long)) == math.inf
+
+
+@pytest.mark.parametrize("function", [selection_score, check_scenes])
+def test_scenes_that_cannot_be_scored_are_an_error_and_no_score(small_model, dataset_of, monkeypatch, function):
+    monkeypatch.setattr(Model, "pack", None)  # Nothing is rolled out.
+    with pytest.raises(InputError, match="test split of own: no scene has the 41 frames"):
+        function(dataclasses.replace(small_model, strides=(20,)), dataset_of(falling(1)))
+    giant = dataclasses.replace(falling(7), size=np.array([0.5, 20]))
+    with pytest.raises(InputError, match="test split of own: scene movi_7 at stride 1: body 1: it is 20.* m across"):
+        function(rf.load("compact"), dataset_of(falling(2, frames=3), falling(1), giant))
+
+
+def test_good_scenes_pass_the_check_without_a_rollout(small_model, dataset_of, monkeypatch):
+    monkeypatch.setattr(Model, "pack", None)
+    assert check_scenes(small_model, dataset_of(falling(1), falling(2, frames=3))) is None
 
 
 def test_divergence_is_infinitely_bad(small_model, dataset_of):
@@ -49,9 +69,15 @@ def test_divergence_is_infinitely_bad(small_model, dataset_of):
 
 
 def test_collinear_anchors_do_not_stop_training(small_model, dataset_of):
-    needle = np.concatenate([np.linspace(-1, 1, 9)[:, None] * [1, 0, 0], [[0, 0.02, 0], [0, 0, 0.02]]])
-    meshes = MESHES | {"needle": Mesh(needle)}
-    assert selection_score(small_model, dataset_of(falling(1, shape=("needle", "cube")), meshes=meshes)) > 0
+    needle = np.concatenate([np.linspace(-1, 1, 9)[:, None] * [1, 0, 0], [[0.9, 0.02, 0], [-0.9, 0, 0.02]]])
+    scene = falling(1, shape=("needle", "cube"))
+    dataset = dataset_of(scene, meshes=MESHES | {"needle": Mesh(needle)})
+    assert is_collinear(needle[dataset.point_orders[0][0][:4]])
+    frames, (batch,) = [19, 29, 39], warmup_batches(dataset, [Trial.of(dataset, 1)])
+    offsets = rollout(small_model, batch, 40)["positions"][0, frames] - scene.positions[frames]
+    expected = np.sqrt((offsets**2).sum(axis=-1).mean(axis=-1)).mean()
+    assert 0 < selection_score(small_model, dataset) == pytest.approx(expected, rel=1e-5)
+    assert math.isfinite(expected)
 
 
 def test_scenes_are_prepared_once(small_model, dataset_of, monkeypatch):
