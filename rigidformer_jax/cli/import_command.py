@@ -28,11 +28,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="put every scene into this split. By default, folders named after the splits decide; "
         "without those, the scenes are divided 80/10/10 in the order of their names",
     )
+    parser.add_argument(
+        "--quaternions",
+        choices=("wxyz", "xyzw"),
+        default="wxyz",
+        help="their order in the files (default: wxyz, as in Kubric; PyBullet and SciPy have xyzw)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     from rigidformer_jax.data.importing import import_dataset
     from rigidformer_jax.data.manifest import Manifest
 
-    import_dataset(args.inputs, args.out, meshes=args.meshes, name=args.dataset, split=args.split)
+    import_dataset(
+        args.inputs, args.out, meshes=args.meshes, name=args.dataset, split=args.split, quaternions=args.quaternions
+    )
     print(Manifest.read(args.out).describe(args.dataset))

@@ -1,17 +1,21 @@
 """Makes a dataset from a user's recordings and meshes."""
 
+import functools
 import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rigidformer_jax.data.dataset import content_digest
+import numpy as np
+
+from rigidformer_jax.data import kubric
+from rigidformer_jax.data.dataset import content_digest, open_dataset
 from rigidformer_jax.data.manifest import Origin
-from rigidformer_jax.data.recording_checks import check_recording, doubt_about_gravity
-from rigidformer_jax.data.recording_files import SUFFIXES, read_recording, without_suffix
+from rigidformer_jax.data.recording_checks import check_recording
+from rigidformer_jax.data.recording_files import read_recording, without_suffix
 from rigidformer_jax.data.splits import SEEDS, SPLITS
 from rigidformer_jax.data.terminal import notify, with_progress
 from rigidformer_jax.data.writer import writing
@@ -22,6 +26,7 @@ from rigidformer_jax.files import PathLike
 from rigidformer_jax.geometry.mesh import MESH_SUFFIXES, Mesh, read_mesh
 from rigidformer_jax.scene.checks import check_shape
 
+_SUFFIXES = (".npz", *kubric.SUFFIXES)
 _SPLIT_FOLDERS = {"val": "validation", **{split: split for split in SPLITS}}
 
 
@@ -32,18 +37,22 @@ def import_dataset(
     meshes: PathLike | None = None,
     name: str = "imported",
     split: str | None = None,
+    quaternions: str = "wxyz",
 ) -> Path:
     """Adds the recordings in `inputs`, which are files or folders, to the folder `out` as dataset `name`.
 
     `meshes` is the folder of their meshes; by default, the one that holds the inputs. `split` puts all scenes into one
-    split. Without it, `assign_splits` divides them.
+    split. Without it, `assign_splits` divides them. `quaternions` is the order in the files: "wxyz" or "xyzw".
     """
     if split not in (None, *SPLITS):
         raise InputError(f"there is no split {split!r}. Choose one of {', '.join(SPLITS)}.")
+    if quaternions not in ("wxyz", "xyzw"):
+        raise InputError(f"the order of quaternions is wxyz or xyzw, not {quaternions!r}.")
     given = [Path(item) for item in inputs]
     paths = _find_recordings(given)
     root = Path(os.path.commonpath([os.path.abspath(item if item.is_dir() else item.parent) for item in given]))
-    recordings, shapes = _read_all(paths, root if meshes is None else Path(meshes))
+    mesh_of = functools.cache(functools.partial(_load_shape, root if meshes is None else Path(meshes)))
+    recordings, shapes = _read_all(paths, mesh_of, quaternions)
     scenes = _named_apart({Path(os.path.relpath(path, root)): recording for path, recording in recordings.items()})
     splits = {split: list(scenes.values())} if split else assign_splits(scenes)
 
@@ -51,7 +60,9 @@ def import_dataset(
     overlap = sum(map(len, splits.values())) > len(scenes)
     origin = Origin("imported", inputs_sha256=hashlib.sha256(digests.encode()).hexdigest(), splits_overlap=overlap)
     with writing(Path(out), name, origin) as writer:
-        if writer is not None:
+        if writer is None:
+            _check_same_worlds(splits, out, name)
+        else:
             writer.add_meshes(shapes)
             for key, members in splits.items():
                 writer.add_recordings(key, members)
@@ -86,6 +97,17 @@ def assign_splits(scenes: Mapping[Path, Recording]) -> dict[str, list[Recording]
     return {"train": recordings[: -2 * held], "validation": recordings[-2 * held : -held], "test": recordings[-held:]}
 
 
+def _check_same_worlds(splits: Mapping[str, Sequence[Recording]], out: PathLike, name: str) -> None:
+    """The digest of the inputs leaves the world out, so it cannot tell that a repeated import states another."""
+    for split, members in splits.items():
+        for held, given in zip(open_dataset(out, name, split=split).recordings, members, strict=True):
+            if held.world != given.world:
+                raise InputError(
+                    f"{out} already holds {name}, whose scene {held.name} has {held.world}, not {given.world}. "
+                    "It is never overwritten: choose another folder or --dataset."
+                )
+
+
 def _find_recordings(inputs: Sequence[Path]) -> list[Path]:
     """Each file once, in the order of the names, with numbers compared by their value."""
     found: dict[Path, Path] = {}
@@ -101,29 +123,36 @@ def _find_recordings(inputs: Sequence[Path]) -> list[Path]:
 
 def _is_recording(relative: Path) -> bool:
     # Kubric leaves other JSON files beside metadata.json, and macOS leaves hidden twins of every file.
-    endings = tuple(suffix if suffix == ".npz" else f"metadata{suffix}" for suffix in SUFFIXES)
+    endings = tuple(suffix if suffix == ".npz" else f"metadata{suffix}" for suffix in _SUFFIXES)
     return relative.name.lower().endswith(endings) and not any(part.startswith(".") for part in relative.parts)
 
 
-def _read_all(paths: Sequence[Path], mesh_folder: Path) -> tuple[dict[Path, Recording], dict[str, Mesh]]:
+def _read(path: Path, mesh_of: Callable[[str], Mesh], order: str) -> Recording:
+    if not path.name.lower().endswith(_SUFFIXES):
+        raise InputError(f"{path}: a recording's name must end in one of {', '.join(_SUFFIXES)}.")
+    recording = read_recording(path) if path.suffix.lower() == ".npz" else kubric.read_kubric(path, mesh_of)
+    return replace(recording, quaternions=np.take(recording.quaternions, [order.index(c) for c in "wxyz"], axis=-1))
+
+
+def _read_all(
+    paths: Sequence[Path], mesh_of: Callable[[str], Mesh], order: str
+) -> tuple[dict[Path, Recording], dict[str, Mesh]]:
     recordings: dict[Path, Recording] = {}
     meshes: dict[str, Mesh] = {}
     doubts = []
     for path in with_progress(paths, "Reading", total=len(paths)):
-        recording = recordings[path] = read_recording(path)
+        recording = recordings[path] = _read(path, mesh_of, order)
         with naming(path):
             for body, shape in enumerate(recording.shape):
-                if shape not in meshes:
-                    with naming(f"body {body}"):
-                        meshes[shape] = _load_shape(mesh_folder, shape)
-            check_recording(recording, meshes)
+                with naming(f"body {body}"):
+                    meshes[shape] = mesh_of(shape)
+            if doubt := check_recording(recording, meshes):
+                doubts.append(f"{path}: {doubt}")
             if recording.frame_rate != (rate := recordings[paths[0]].frame_rate):
                 raise InputError(
                     f"its frame rate is {recording.frame_rate}, but that of {paths[0]} is {rate}. "
                     "The model counts time in frames, so a dataset has one rate. Import them as two datasets."
                 )
-        if doubt := doubt_about_gravity(recording):
-            doubts.append(f"{path}: {doubt}")
     if doubts:
         notify(f"warning: {doubts[0]} This applies to {len(doubts)} of {len(paths)} recordings.")
     return recordings, meshes
@@ -142,7 +171,7 @@ def _load_shape(folder: Path, shape: str) -> Mesh:
             f"{shape}/{MESH_FILE}. Name the meshes' folder with --meshes."
         )
     if others := [path for path in found if not path.samefile(found[0])]:
-        raise InputError(f"its shape {shape!r} could be {found[0]} or {others[0]}. Keep only one of them there.")
+        raise InputError(f"its shape {shape!r} could be {found[0]} or {others[0]}. Move one of them elsewhere.")
     mesh = read_mesh(found[0])
     with naming(found[0]):
         check_shape(mesh.vertices)

@@ -1,4 +1,6 @@
+import dataclasses
 import gzip
+import itertools
 import json
 from pathlib import Path
 
@@ -6,11 +8,12 @@ import numpy as np
 import pytest
 
 from rigidformer_jax.cli.main import main
-from rigidformer_jax.data import recording_files
+from rigidformer_jax.data import kubric as kubric_files
 from rigidformer_jax.data.dataset import available_splits, open_dataset
-from rigidformer_jax.geometry.mesh import format_obj
+from rigidformer_jax.geometry.mesh import Mesh, format_obj
+from rigidformer_jax.geometry.quaternions import product, rotation_matrix
 from rigidformer_jax.scene.limits import MAX_BODIES, MAX_FRAMES
-from tests.recordings import COLUMNS, MESHES, assert_same, falling
+from tests.recordings import COLUMNS, MESHES, assert_same, falling, snapshot
 
 SCENE = falling(0)
 
@@ -148,6 +151,12 @@ def test_other_axes_units_or_rates_get_a_warning(capsys, changes, seen):
         ({"frame_rate": 0}, "frame rate is 0"),
         ({"gravity": [0, -9.81, 0]}, "gravity is (0, -9.81, 0)"),
         ({"format_version": 2}, "format version 2"),
+        ({"frame_rate": None, "framerate": 60}, "'framerate' is unknown, but it is nearly 'frame_rate'"),
+        ({"gravty": [0, 0, -3.7]}, "'gravty' is unknown, but it is nearly 'gravity'"),
+        ({"floorFriction": 1}, "nearly 'floor_friction'"),
+        ({"floor_friction": -1}, "its floor_friction is -1"),
+        ({"floor_restitution": [0.1, 0.2]}, "floor_restitution has shape [2]"),
+        ({"size": [1000, 1]}, "probably not in metres"),
     ],
 )
 def test_a_bad_npz_gets_one_message_and_leaves_nothing(capsys, changes, cause):
@@ -161,6 +170,9 @@ def test_a_bad_npz_gets_one_message_and_leaves_nothing(capsys, changes, cause):
     ("changes", "cause"),
     [
         ({"mass": None}, "body 1: it lacks `mass`"),
+        ({"Scale": 2}, "body 1: the key 'Scale' is unknown"),
+        ({"size": 1, "scale": 2}, "body 1: its `size` 1 and `scale` 2 disagree"),
+        ({"bboxes_3d": [[0, 0, 1]]}, "body 1: bboxes_3d has shape [1, 3]"),
         ({"mass": "heavy"}, "body 1: mass must hold real numbers"),
         ({"size": [1, 2, 3]}, "body 1: size has shape [3]"),
         ({"positions": [[0, 0, 1]] * 5}, "body 1: positions has shape [5, 3]"),
@@ -182,13 +194,14 @@ def test_a_bad_kubric_body_is_named(capsys, changes, cause):
         ("a.json.gz", gzip.compress(b" " * 2**21), "past the limit"),
         ("a.json", b"[1, 2]", "lacks `instances`"),
         ("a.json", json.dumps(kubric(gravity=[0, 0, 0])).encode(), "gravity is (0, 0, 0)"),
+        ("a.json", json.dumps(kubric(Gravity=[0, 0, 0])).encode(), "nearly 'gravity'"),
         ("a.npz", b"PK\3\4 cut short", "not a complete .npz"),
         ("a.csv", b"x,y,z", "must end in"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_truncated_or_foreign_file_is_named(capsys, monkeypatch, name, content, cause):
-    monkeypatch.setattr(recording_files, "MAX_JSON_BYTES", 2**20)
+    monkeypatch.setattr(kubric_files, "MAX_JSON_BYTES", 2**20)
     Path(name).write_bytes(content)
     line = refusal(capsys, name)
     assert name in line and cause in line
@@ -201,3 +214,82 @@ def test_inputs_that_do_not_fit_together_are_refused(capsys):
     assert "no such file" in refusal(capsys, "a.npz", "c.npz")
     Path("cube.stl").touch()
     assert "could be" in refusal(capsys, "a.npz")
+
+
+def test_the_stated_world_is_kept_and_other_keys_pass(capsys):
+    save("a.npz", gravity=[0, 0, -9.81], floor_friction=0.9, mask=[1, 1], speed=3, velocities=SCENE.positions[1:])
+    content = kubric(gravity=[0, 0, -9.7], speed=3)
+    content["flags"] |= {"floor_friction": 0.6, "floor_restitution": 0}
+    Path("b.json").write_text(json.dumps(content))
+    assert run("a.npz", "b.json", "--split", "test") == run("a.npz", "b.json", "--split", "test") == 0
+    worlds = [scene.world for scene in open_dataset("out", split="test").recordings]
+    assert worlds == [((0, 0, -9.81), 0.9, 0.5), ((0, 0, -9.7), 0.6, 0)]
+
+    before = snapshot(Path("out"))
+    save("a.npz", floor_friction=0.9)
+    assert run("a.npz", "b.json", "--split", "test") == 1
+    assert "scene a has gravity (0, 0, -9.81)" in capsys.readouterr().err
+    assert snapshot(Path("out")) == before
+
+
+def test_quaternions_with_w_last_are_refused_and_can_be_declared(capsys):
+    turn = np.linspace(0, 0.4, 40)[:, None, None]
+    wxyz = product(np.cos(turn) * [1, 0, 0, 0] + np.sin(turn) * [0, 0, 0, 1], np.sqrt([0.5, 0.5, 0, 0]))
+    flat = dataclasses.replace(
+        falling(0, shape=["cube"]),
+        positions=np.tile(np.float32([0, 0, 0.5]), (40, 1, 1)),
+        quaternions=wxyz.astype(np.float32),
+        size=np.ones(1),
+    )
+    save("a.npz", flat, quaternions=flat.quaternions[..., [1, 2, 3, 0]])
+    save("b.npz", flat)
+    assert "with --quaternions xyzw last" in refusal(capsys, "a.npz")
+    assert "in another order" in refusal(capsys, "b.npz", "--quaternions", "xyzw")
+    assert run("a.npz", "--quaternions", "xyzw", "--split", "test") == 0
+    assert_same(open_dataset("out", split="test").recordings[0], flat)
+
+
+SIDES = np.array([0.04, 0.1, 0.07])
+
+
+def scanned(*, box, **sizes):
+    """A Kubric scene of one small mesh, with a box of these sides in every frame."""
+    Path("shoe.obj").write_bytes(format_obj(Mesh(MESHES["cube"].vertices * SIDES, MESHES["cube"].faces)))
+    scene = falling(0, shape=["shoe"])
+    content = kubric(scene)
+    content["instances"][0] |= {"size": None, "asset_id": "shoe", "shape": None, **sizes}
+    if box is not None:
+        corners = np.array(list(itertools.product((-0.5, 0.5), repeat=3))) * box
+        boxes = scene.positions + corners @ rotation_matrix(scene.quaternions[:, 0]).mT
+        content["instances"][0]["bboxes_3d"] = boxes.tolist()
+    Path("scene.json").write_text(json.dumps(content))
+    return "scene.json"
+
+
+@pytest.mark.parametrize(
+    ("sizes", "box", "factor"),
+    [
+        ({"scale": 2.64}, 26.4 * SIDES, 26.4),
+        ({"scale": 2.64}, 26.4 * SIDES * [1.04, 1, 0.96], 26.4),
+        ({"scale": 2.64}, None, 26.4),
+        ({"scale": 2.64}, 0 * SIDES, 26.4),
+        ({"scale": 2.64}, 2.64 * SIDES, 2.64),
+        ({"size": 2.64}, 2.64 * SIDES, 2.64),
+        ({"size": 2.64}, None, 2.64),
+        ({"size": 26, "scale": 2.64}, None, 26),
+    ],
+)
+def test_kubrics_scale_is_a_length_and_its_size_a_factor(sizes, box, factor):
+    assert run(scanned(box=box, **sizes), "--split", "test") == 0
+    assert open_dataset("out", split="test").recordings[0].size == pytest.approx([factor], rel=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "box", "cause"),
+    [
+        ({"size": 10}, 20 * SIDES, "`size` 10 it measures 0.4 x 1 x 0.7 m, but its `bboxes_3d` measures 0.8 x 2 x 1.4"),
+        ({"scale": 1}, 10 * SIDES[[0, 2, 1]], "`bboxes_3d` measures 0.4 x 0.7 x 1 m"),
+    ],
+)
+def test_a_mesh_that_does_not_fill_kubrics_box_is_refused(capsys, sizes, box, cause):
+    assert cause in refusal(capsys, scanned(box=box, **sizes))
