@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from rigidformer_jax.cli.options import add_weights
+from rigidformer_jax.data.terminal import say
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import refuse_existing
 
@@ -43,4 +44,4 @@ def run(args: argparse.Namespace) -> None:
 
         add_page = page_writer(model, dataset, args.viewer_scene, args.viewer_stride, args.viewer_layout or "beside")
     Console().print(render(evaluate(model, dataset, args.out, on_rollout=add_page)))
-    print(f"wrote {args.out}: summary.json, scenes.csv, errors.png{', rollout.html' if args.viewer else ''}")
+    say(f"wrote {args.out}: summary.json, scenes.csv, errors.png{', rollout.html' if args.viewer else ''}")

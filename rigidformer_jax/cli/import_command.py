@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from rigidformer_jax.data.splits import SPLITS
+from rigidformer_jax.data.terminal import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,4 +44,4 @@ def run(args: argparse.Namespace) -> None:
     import_dataset(
         args.inputs, args.out, meshes=args.meshes, name=args.dataset, split=args.split, quaternions=args.quaternions
     )
-    print(Manifest.read(args.out).describe(args.dataset))
+    say(Manifest.read(args.out).describe(args.dataset))

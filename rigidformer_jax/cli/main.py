@@ -5,7 +5,9 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
+from rigidformer_jax.data.terminal import notify, printable
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import cache_dir
 
@@ -22,10 +24,15 @@ COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # It may repeat an argument, such as a file name that the shell filled in.
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns the exit status."""
     argv = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="rigidformer-jax", description="RigidFormer in JAX.")
+    parser = _Parser(prog="rigidformer-jax", description="RigidFormer in JAX.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
@@ -44,8 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return args.run(args) or 0
     except (InputError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        notify(f"error: {error}")
         return 1
     except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
+        notify("interrupted")
         return 130

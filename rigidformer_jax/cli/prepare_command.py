@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from rigidformer_jax.data.terminal import say
 from rigidformer_jax.errors import InputError
 
 
@@ -42,10 +43,10 @@ def run(args: argparse.Namespace) -> None:
 
     if args.assets != "weights":
         _prepare_data(args)
-        print(Manifest.read(args.out).describe(args.dataset))
+        say(Manifest.read(args.out).describe(args.dataset))
     if args.assets != "data":
         path = fetch_weights(args.dataset, local_files_only=args.local_files_only)
-        print(f"The official weights for {args.dataset} are in {path}. Use them with --weights {args.dataset}")
+        say(f"The official weights for {args.dataset} are in {path}. Use them with --weights {args.dataset}")
 
 
 def _prepare_data(args: argparse.Namespace) -> None:

@@ -54,6 +54,8 @@ def import_dataset(
     mesh_of = functools.cache(functools.partial(_load_shape, root if meshes is None else Path(meshes)))
     recordings, shapes = _read_all(paths, mesh_of, quaternions)
     scenes = _named_apart({Path(os.path.relpath(path, root)): recording for path, recording in recordings.items()})
+    # A file name need not be UTF-8, but a table's text must.
+    scenes = {path: replace(s, name=s.name.encode(errors="backslashreplace").decode()) for path, s in scenes.items()}
     splits = {split: list(scenes.values())} if split else assign_splits(scenes)
 
     digests = json.dumps({key: content_digest(members, shapes) for key, members in splits.items()})

@@ -3,6 +3,7 @@
 import csv
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from rigidformer_jax.data.dataset import Dataset
+from rigidformer_jax.data.terminal import printable
 from rigidformer_jax.engines.recording import World
 from rigidformer_jax.evaluation.protocol import WARMUP
 from rigidformer_jax.evaluation.published import published_for
@@ -111,7 +113,12 @@ def write_scenes(results: Sequence[Scores], path: Path) -> None:
                 for frame in frames:
                     if (entry := frame // trial.stride) <= trial.last_entries[scene]:
                         values = (_number(column[entry, scene]) for column in columns)
-                        writer.writerow([recording.name, recording.num_bodies, trial.stride, frame, *values])
+                        writer.writerow([_as_text(recording.name), recording.num_bodies, trial.stride, frame, *values])
+
+
+def _as_text(name: str) -> str:
+    """Keeps a spreadsheet from running a name as a formula, even one that ends a cell at a semicolon."""
+    return re.sub(r"(^|;)(?=[\s\"]*[=+@-])", r"\1'", printable(name))
 
 
 def _columns(scores: Scores) -> dict[str, Values]:

@@ -6,6 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from rigidformer_jax.data.terminal import printable
 from rigidformer_jax.evaluation.summary import Summary
 
 _KEY = (
@@ -19,8 +20,8 @@ def headline(summary: Summary) -> list[str]:
     data = summary["data"]
     scenes = f"{data['scenes']} {data['split']} scene{'s' * (data['scenes'] != 1)}"
     return [
-        _printable(f"Weights: {summary['weights']['source']}"),
-        _printable(f"Data: {data['name']}, {scenes} ({data['scope']})"),
+        printable(f"Weights: {summary['weights']['source']}"),
+        printable(f"Data: {data['name']}, {scenes} ({data['scope']})"),
     ]
 
 
@@ -29,7 +30,7 @@ def render(summary: Summary) -> Group:
     parts: list[RenderableType] = [Text(line, style="bold") for line in headline(summary)]
     for stride in summary["metrics"]:
         parts += [Text(f"\nStride {stride}", style="bold"), _table(summary, stride)]
-    return Group(*parts, Text(), *(Text(_printable(note)) for note in (_KEY, *summary["notes"])))
+    return Group(*parts, Text(), *(Text(printable(note)) for note in (_KEY, *summary["notes"])))
 
 
 def _table(summary: Summary, stride: str) -> Table:
@@ -62,8 +63,3 @@ def _errors(cell: Mapping[str, float], digits: int = 4) -> str:
 def _depths(predicted: Mapping[str, float | None], truth: Mapping[str, float | None]) -> str:
     own, true = predicted["penetration_depth"], truth["penetration_depth"]
     return "no faces" if own is None or true is None else f"{1000 * own:.1f} ({1000 * true:.1f})"
-
-
-def _printable(text: str) -> str:
-    """Spells out control characters, which a terminal would obey."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

@@ -293,3 +293,22 @@ def test_kubrics_scale_is_a_length_and_its_size_a_factor(sizes, box, factor):
 )
 def test_a_mesh_that_does_not_fill_kubrics_box_is_refused(capsys, sizes, box, cause):
     assert cause in refusal(capsys, scanned(box=box, **sizes))
+
+
+def test_escape_codes_in_names_never_reach_the_terminal(capsys):
+    name = "e\x1b[31m\r\x9b\u202e"
+    save(f"{name}.npz", frame_rate=120)
+    save("b.npz", shape=["cube", name])
+    assert main(["import", f"{name}.npz", "--out", name, "--split", "test"]) == 0  # a warning, and the result
+    assert run("b.npz") == 1
+    with pytest.raises(SystemExit):
+        run("b.npz", f"--{name}")
+    printed = capsys.readouterr()
+    assert all(line.isprintable() for line in (printed.out + printed.err).split("\n"))
+    assert printed.out.count(ascii(name)[1:-1]) == 1 and printed.err.count(ascii(name)[1:-1]) >= 3
+
+
+def test_a_file_name_that_is_no_utf_8_names_a_scene():
+    save("caf\udce9.npz")
+    assert run(".", "--split", "test") == 0
+    assert names() == {"test": ["caf\\udce9"]}
