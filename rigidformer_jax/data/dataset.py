@@ -13,11 +13,12 @@ from rigidformer_jax.data.manifest import MANIFEST, SCOPES, Manifest, Origin
 from rigidformer_jax.data.point_orders import PointOrders, cached_point_orders
 from rigidformer_jax.data.splits import SEEDS
 from rigidformer_jax.data.tables import PROPERTIES, read_meshes, read_scenes
+from rigidformer_jax.engines.kubasic import path_in_dataset
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import PathLike
 from rigidformer_jax.geometry.farthest import farthest_point_order
-from rigidformer_jax.geometry.mesh import Mesh
+from rigidformer_jax.geometry.mesh import Mesh, parse_obj
 from rigidformer_jax.geometry.solid import part_labels
 from rigidformer_jax.scene.checks import ANCHORS
 
@@ -142,12 +143,18 @@ def open_dataset(folder: PathLike, name: str | None = None, *, split: str) -> Da
     if len({recording.frame_rate for recording in recordings}) > 1:
         raise InputError(f"the {split} scenes of {name} in {folder} differ in their frame rate.")
 
+    shapes = sorted({shape for recording in recordings for shape in recording.shape})
+    return Dataset(name, split, recordings, _meshes(manifest, name, shapes), manifest.origin(name))
+
+
+def _meshes(manifest: Manifest, name: str, shapes: Sequence[str]) -> dict[str, Mesh]:
+    if manifest.has_only_mesh_files(name):
+        return {shape: parse_obj(manifest.verified(path_in_dataset(shape)).read_bytes()) for shape in shapes}
     table = manifest.verified(manifest.mesh_table(name))
     meshes = read_meshes(table)
-    shapes = sorted({shape for recording in recordings for shape in recording.shape})
     if missing := [shape for shape in shapes if shape not in meshes]:
         raise InputError(f"{table} lacks the shapes {', '.join(missing)}, which {name} uses.")
-    return Dataset(name, split, recordings, {shape: meshes[shape] for shape in shapes}, manifest.origin(name))
+    return {shape: meshes[shape] for shape in shapes}
 
 
 def available_splits(folder: PathLike, name: str) -> tuple[str, ...]:

@@ -6,11 +6,13 @@ It is the official release's manifest with a few more keys, all optional, so tha
 import dataclasses
 import fnmatch
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
 
 from rigidformer_jax.data.splits import SPLITS
+from rigidformer_jax.engines.kubasic import FOLDER_IN_DATASET
 from rigidformer_jax.engines.movi import VARIANTS
 from rigidformer_jax.errors import InputError, check_format_version, naming
 from rigidformer_jax.files import sha256
@@ -51,18 +53,19 @@ class Manifest:
     folder: Path
     configs: dict[str, dict[str, Any]]
     files: dict[str, dict[str, Any]]
+    other_keys: dict[str, Any] = dataclasses.field(default_factory=dict)  # kept when the manifest is written again
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         """The manifest of `folder`, or an empty one if it has none."""
         path = folder / MANIFEST
-        if not path.exists():
+        if not os.path.lexists(path):
             return cls(folder, {}, {})
         try:
             content = json.loads(path.read_bytes())
             with naming(path):
                 check_format_version(content.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
-            manifest = cls(folder, dict(content["configs"]), dict(content["files"]))
+            manifest = cls(folder, dict(content.pop("configs")), dict(content.pop("files")), content)
             manifest._check()
         except InputError:
             raise
@@ -81,7 +84,8 @@ class Manifest:
                 raise ValueError(f"the entry of {name} is not valid")
 
     def to_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, "configs": self.configs, "files": self.files}, indent=1)
+        own = {"format_version": FORMAT_VERSION, "configs": self.configs, "files": self.files}
+        return json.dumps(self.other_keys | own, indent=1)
 
     def origin(self, name: str) -> Origin:
         entry = self.configs[name]
@@ -91,6 +95,16 @@ class Manifest:
 
     def mesh_table(self, name: str) -> str:
         return self.configs[name].get("mesh_table", SHARED_MESH_TABLE)
+
+    def has_only_mesh_files(self, name: str) -> bool:
+        """Whether `name` was downloaded by hand as the author advises: with the OBJ files, but not their table."""
+        return "origin" not in self.configs[name] and not (self.folder / self.mesh_table(name)).exists()
+
+    def mesh_files(self, name: str) -> list[str]:
+        """Those that the dataset's meshes are read from."""
+        if self.has_only_mesh_files(name):
+            return [path for path in self.files if path.startswith(f"{FOLDER_IN_DATASET}/")]
+        return [self.mesh_table(name)]
 
     def listed_files(self, name: str, split: str) -> list[str]:
         return sorted(path for path in self.files if fnmatch.fnmatchcase(path, f"data/{name}/{split}-*.parquet"))
@@ -123,6 +137,6 @@ class Manifest:
         if sha256(path) != self.files[relative]["sha256"]:
             raise InputError(
                 f"{path} is corrupt: its SHA-256 is not the one in {MANIFEST}. "
-                "Delete it, and run the `prepare` or `import` command again."
+                "Move it elsewhere, and run the `prepare` or `import` command again to restore it."
             )
         return path

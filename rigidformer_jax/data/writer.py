@@ -7,6 +7,7 @@ folder's datasets as they were, and the new one absent.
 import contextlib
 import dataclasses
 import hashlib
+import os
 import re
 import shutil
 import tempfile
@@ -25,7 +26,7 @@ from rigidformer_jax.data.tables import mesh_table, read_meshes, scene_table, wr
 from rigidformer_jax.data.terminal import notify
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError
-from rigidformer_jax.files import cache_dir, sha256
+from rigidformer_jax.files import cache_dir, file_lock, sha256
 from rigidformer_jax.geometry.mesh import Mesh
 
 SCENES_PER_FILE = 240
@@ -94,14 +95,14 @@ class DatasetWriter:
         for relative, facts in self._files.items():
             files[relative] = {"sha256": sha256(self._scratch / relative), **facts}
             target = old.folder / relative
-            if not target.exists():
+            if not os.path.lexists(target):
                 to_move.append(relative)
             elif relative.startswith(own) and relative in old.files:
                 # The same dataset is being completed. Another version of pyarrow writes it with other bytes.
                 old.verified(relative)
                 files[relative] = old.files[relative]
-            elif sha256(target) != files[relative]["sha256"]:
-                raise InputError(f"{target} already exists with other content. Remove it, or choose another folder.")
+            elif not target.is_file() or sha256(target) != files[relative]["sha256"]:
+                raise InputError(f"{target} already exists and is never overwritten. Choose another folder.")
 
         entry: dict[str, Any] = {
             "origin": dataclasses.asdict(self._origin),
@@ -110,7 +111,8 @@ class DatasetWriter:
         }
         if self._origin.source != "imported":
             entry["subset"] = any(self._splits.get(split, {}).get("scenes") != len(SEEDS[split]) for split in SPLITS)
-        new = Manifest(old.folder, old.configs | {self._name: entry}, files)
+        entry = old.configs.get(self._name, {}) | entry
+        new = dataclasses.replace(old, configs=old.configs | {self._name: entry}, files=files)
         (self._scratch / MANIFEST).write_text(new.to_json())
         for relative in [*to_move, MANIFEST]:
             (old.folder / relative).parent.mkdir(parents=True, exist_ok=True)
@@ -145,9 +147,9 @@ def _is_complete(manifest: Manifest, name: str, origin: Origin) -> bool:
         difference = "made from other files" if str(held) == str(origin) else f"not what was asked for ({origin})"
         raise InputError(
             f"{manifest.folder} already holds {name} ({held}), which is {difference}. "
-            "It is never overwritten: choose another folder, or remove this one."
+            "It is never overwritten: choose another folder."
         )
-    needed = [manifest.mesh_table(name), *(path for split in SPLITS for path in manifest.listed_files(name, split))]
+    needed = [*manifest.mesh_files(name), *(path for split in SPLITS for path in manifest.listed_files(name, split))]
     present = [manifest.verified(relative) for relative in needed if (manifest.folder / relative).exists()]
     return len(present) == len(needed)
 
@@ -156,12 +158,11 @@ def _is_complete(manifest: Manifest, name: str, origin: Origin) -> bool:
 def _locked(folder: Path) -> Iterator[None]:
     """Makes writers of one folder take turns. The lock is in the cache, so that it leaves no trace in the folder."""
     path = cache_dir() / "locks" / f"{hashlib.sha256(bytes(folder.resolve())).hexdigest()}.lock"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(path)
+    lock = file_lock(path)
     try:
         held = lock.acquire(timeout=1)
     except filelock.Timeout:
-        notify(f"Waiting for another process that is writing to {folder}.")
+        notify(f"Waiting for another process that is writing to {folder}, and holds {lock.lock_file}.")
         held = lock.acquire()
     with held:
         yield

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rigidformer_jax.errors import InputError
-from rigidformer_jax.geometry.mesh import read_mesh
+from rigidformer_jax.geometry.mesh import Mesh, read_mesh
 
 FLOOR = "dome"
 FOLDER_IN_DATASET = "assets/kubasic"
@@ -67,6 +67,15 @@ def read_kubasic(folder: Path) -> dict[str, bytes]:
         if not len(read_mesh(path).faces):
             raise InputError(f"{path} has no faces, so nothing can collide with it.")
     return {shape: path.read_bytes() for shape, path in paths.items()}
+
+
+def path_in_dataset(shape: str) -> str:
+    return f"{FOLDER_IN_DATASET}/{shape}/{MESH_FILE}"
+
+
+def without_floor(meshes: Mapping[str, Mesh]) -> dict[str, Mesh]:
+    """The floor is no body, and the official table lists its vertices otherwise than its file does."""
+    return {shape: mesh for shape, mesh in meshes.items() if shape != FLOOR}
 
 
 def altered_shapes(objs: Mapping[str, bytes]) -> list[str]:

@@ -1,3 +1,5 @@
+import errno
+import json
 from pathlib import Path
 
 import pytest
@@ -49,6 +51,36 @@ def test_a_users_file_is_never_overwritten(tmp_path):
     with pytest.raises(InputError, match="already exists"):
         write_dataset(tmp_path)
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("relative", ["manifest.json", "data/own/LICENSE.txt", "data/own/test-00000-of-00001.parquet"])
+@pytest.mark.parametrize("kind", ["file", "folder", "link to a disk that is away"])
+def test_nothing_in_a_files_place_is_replaced(tmp_path, relative, kind):
+    path = tmp_path / relative
+    path.parent.mkdir(parents=True, exist_ok=True)
+    {"file": path.touch, "folder": path.mkdir}.get(kind, lambda: path.symlink_to(tmp_path / "away"))()
+    before = snapshot(tmp_path)
+    with pytest.raises((InputError, OSError), match=relative) as error:
+        write_dataset(tmp_path)
+    assert snapshot(tmp_path) == before and path.is_symlink() == kind.startswith("link")
+    assert not any(advice in str(error.value).lower() for advice in ("remove", "delete"))
+
+
+def test_a_users_additions_to_the_manifest_stay(tmp_path):
+    path = write_dataset(tmp_path) / "manifest.json"
+    manifest = json.loads(path.read_text()) | {"notes": "mine"}
+    manifest["configs"]["own"]["camera"] = "left"
+    path.write_text(json.dumps(manifest))
+    (tmp_path / "data/own/test-00000-of-00001.parquet").unlink()
+    assert json.loads((write_dataset(tmp_path) / "manifest.json").read_text()) == manifest
+
+
+def test_a_dataset_is_written_where_there_is_no_flock(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    assert available_splits(write_dataset(tmp_path), "own") == ("train", "test")
 
 
 @pytest.mark.parametrize("moves", [0, 1, 2, 3])
