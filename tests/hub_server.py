@@ -24,6 +24,8 @@ class HubServer(http.server.ThreadingHTTPServer):
         self.files = {}  # URL path: (revision, content)
         self.downloads = []  # the names of the files that were asked for with GET
         self.cut_off = set()  # names of files whose transfer breaks halfway
+        self.heads = []  # the names of the files that were asked for with HEAD
+        self.troubles = {}  # name: how the next HEAD requests for it end, as statuses, or None for no answer
 
     def publish(self, repository, filename, content):
         prefix = "/datasets" if repository.repo_type == "dataset" else ""
@@ -44,7 +46,14 @@ class HubServer(http.server.ThreadingHTTPServer):
 
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
-        self._send_headers()
+        name = self.path.rpartition("/resolve/")[2].partition("/")[2]
+        self.server.heads.append(name)
+        if not self.server.troubles.get(name):
+            self._send_headers()
+        elif status := self.server.troubles[name].pop(0):
+            self.send_error(status)
+        else:
+            self.rfile.read()  # until the client gives up
 
     def do_GET(self):
         if found := self._send_headers():

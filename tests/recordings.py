@@ -12,7 +12,7 @@ from rigidformer_jax.data.writer import writing
 from rigidformer_jax.engines import primitives
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.files import sha256
-from rigidformer_jax.geometry.mesh import format_obj
+from rigidformer_jax.geometry.mesh import Mesh, format_obj
 
 MESHES = {"cube": primitives.cube(), "sphere": primitives.sphere()}
 COLUMNS = ("positions", "quaternions", "shape", "size", "mass", "friction", "restitution", "frame_rate")
@@ -86,8 +86,11 @@ def write_official_release(folder, *, per_split=4, per_file=2):
                 rows = [_official_row(seed, split) for seed in seeds[start : min(start + per_file, per_split)]]
                 table = pa.Table.from_pylist(rows, pa.schema(OFFICIAL_TYPES | _RENDERING_TYPES))
                 tables[f"data/{name}/{split}-{index:05d}-of-{len(starts):05d}.parquet"] = table
+    # As in the release, the floor's row repeats vertices that its file lists once.
+    slab = primitives.slab()
+    meshes = MESHES | {"dome": Mesh(slab.vertices[slab.faces.ravel()], np.arange(slab.faces.size).reshape(-1, 3))}
     tables["data/meshes/meshes.parquet"] = pa.Table.from_pylist(
-        [{"shape": key, "vertices": m.vertices.tolist(), "faces": m.faces.tolist()} for key, m in MESHES.items()],
+        [{"shape": key, "vertices": m.vertices.tolist(), "faces": m.faces.tolist()} for key, m in meshes.items()],
         pa.schema(
             {
                 "shape": pa.string(),
@@ -105,7 +108,7 @@ def write_official_release(folder, *, per_split=4, per_file=2):
         else:
             (folder / relative).write_bytes(others[relative])
     files = {relative: {"sha256": sha256(folder / relative)} for relative in [*tables, *others]}
-    (folder / "manifest.json").write_text(json.dumps({"configs": configs | {"meshes": {"rows": 2}}, "files": files}))
+    (folder / "manifest.json").write_text(json.dumps({"configs": configs | {"meshes": {"rows": 3}}, "files": files}))
     return folder
 
 

@@ -7,6 +7,8 @@ import huggingface_hub
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from huggingface_hub import constants
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
 from rigidformer_jax.data.manifest import MANIFEST, SHARED_MESH_TABLE, Manifest, Origin
 from rigidformer_jax.data.splits import SEEDS, effective_limit
@@ -39,7 +41,8 @@ WEIGHTS = {
     "movi_a": Checkpoint("rigidformer_movia.pth", "db2e560f132933e2169ec9f90330e6b0595b3c1656684ca7f31adf95b0bc3d19"),
     "movi_b": Checkpoint("rigidformer_movib.pth", "7db1dacf8850939a6398028fea71d9d58e75eebd7fc5079e75bd8475e6acf1ec"),
 }
-_SECONDS_TO_ANSWER = 5
+# By name, since the client's HTTP library differs between its versions.
+_NO_CONNECTION = ("ConnectError", "ConnectTimeout", "ProxyError", "OfflineModeIsEnabled")
 
 
 class UnavailableError(InputError):
@@ -50,7 +53,7 @@ def fetch_weights(name: str, *, local_files_only: bool = False) -> Path:
     """The author's `.pth` file for a dataset, in Hugging Face's cache."""
     if name not in WEIGHTS:
         raise InputError(f"there are no official weights {name!r}. Choose one of {', '.join(WEIGHTS)}.")
-    return _fetch(MODEL, WEIGHTS[name].filename, WEIGHTS[name].sha256, local_files_only=local_files_only)
+    return _Fetcher(MODEL, local_files_only=local_files_only).fetch(*WEIGHTS[name])
 
 
 def download_dataset(
@@ -62,14 +65,15 @@ def download_dataset(
     with writing(out, name, Origin("official", limit)) as writer:
         if writer is None:
             return out
-        official = Manifest.read(_fetch(DATASET, MANIFEST, None, local_files_only=local_files_only).parent)
+        fetcher = _Fetcher(DATASET, local_files_only=local_files_only)
+        official = Manifest.read(fetcher.fetch(MANIFEST, None).parent)
 
         def fetch(relative: str) -> Path:
             if relative not in official.files:
                 raise InputError(f"{official.folder / MANIFEST} has no checksum for {relative}.")
-            return _fetch(DATASET, relative, official.files[relative]["sha256"], local_files_only=local_files_only)
+            return fetcher.fetch(relative, official.files[relative]["sha256"])
 
-        writer.add_meshes(read_meshes(fetch(SHARED_MESH_TABLE)))
+        writer.add_meshes(kubasic.without_floor(read_meshes(fetch(SHARED_MESH_TABLE))))
         for relative in official.files:
             if relative.startswith(f"{kubasic.FOLDER_IN_DATASET}/"):
                 writer.add_file(relative, fetch(relative).read_bytes())
@@ -89,38 +93,60 @@ def download_dataset(
     return out
 
 
-def _fetch(repository: Repository, filename: str, checksum: str | None, *, local_files_only: bool) -> Path:
-    """A verified file of Hugging Face's cache. A corrupt one there is downloaded again."""
-    where = {"filename": filename, **repository._asdict()}
-    label = f"{filename} of {repository.repo_id}"
-    cached = huggingface_hub.try_to_load_from_cache(**where)
-    is_cached = isinstance(cached, str)
-    if isinstance(cached, str) and (checksum is None or sha256(cached) == checksum):
-        return Path(cached)
+class _Fetcher:
+    """Gets one repository's files. Waiting and retrying are left to the hub's client."""
 
-    state = f"{cached} is corrupt (its SHA-256 is wrong)" if is_cached else f"{label} is not in the cache"
-    if local_files_only:
-        raise UnavailableError(f"{state}, and only local files may be used.")
-    # The client's exceptions are those of an HTTP library that differs between its versions.
-    try:
-        # Offline, the download itself would keep trying for half a minute or more. This asks once.
-        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(**where), timeout=_SECONDS_TO_ANSWER)
-    except Exception as error:
-        raise UnavailableError(f"{state}, and the hub does not provide it ({_brief(error)}).") from None
-    if not filename.startswith(kubasic.FOLDER_IN_DATASET):
-        notify(f"Downloading {label}.")
-    if isinstance(cached, str):
-        Path(cached).unlink(missing_ok=True)  # Even when forced, the client leaves this link on the old content.
-    try:
-        path = Path(huggingface_hub.hf_hub_download(**where, force_download=is_cached))
-    except Exception as error:
-        raise InputError(f"the download of {label} failed ({_brief(error)}). Run the command again.") from None
-    if checksum is not None and (found := sha256(path)) != checksum:
-        raise InputError(
-            f"{label} arrived corrupt: its SHA-256 is {found}, not {checksum}. It is not used. Run the command again."
-        )
-    return path
+    def __init__(self, repository: Repository, *, local_files_only: bool) -> None:
+        self._repository, self._local_files_only = repository, local_files_only
+        self._has_connected = False
+
+    def fetch(self, filename: str, checksum: str | None) -> Path:
+        """A verified file of Hugging Face's cache. A corrupt one there is downloaded again."""
+        where = {"filename": filename, **self._repository._asdict()}
+        label = f"{filename} of {self._repository.repo_id}"
+        cached = huggingface_hub.try_to_load_from_cache(**where)
+        is_cached = isinstance(cached, str)
+        if isinstance(cached, str) and (checksum is None or sha256(cached) == checksum):
+            return Path(cached)
+
+        state = f"{cached} is corrupt (its SHA-256 is wrong)" if is_cached else f"{label} is not in the cache"
+        if self._local_files_only:
+            raise UnavailableError(f"{state}, and only local files may be used.")
+        if offline := self._connection_error(huggingface_hub.hf_hub_url(**where)):
+            raise UnavailableError(f"{state}, and the hub cannot be reached ({_brief(offline)}).")
+        if not filename.startswith(kubasic.FOLDER_IN_DATASET):
+            notify(f"Downloading {label}.")
+        try:
+            if isinstance(cached, str):
+                # A forced download is not retried if the hub is busy. An ordinary one waits, and only links the file.
+                Path(cached).unlink(missing_ok=True)
+                # Even when forced, the client would leave that link on the old content.
+                Path(huggingface_hub.hf_hub_download(**where)).unlink()
+            path = Path(huggingface_hub.hf_hub_download(**where, force_download=is_cached))
+        except (EntryNotFoundError, HfHubHTTPError) as error:
+            raise UnavailableError(
+                f"{state}, and the hub does not provide it ({_brief(error.__cause__ or error)})."
+            ) from None
+        except Exception as error:
+            raise InputError(f"the download of {label} failed ({_brief(error)}). Run the command again.") from None
+        if checksum is not None and (found := sha256(path)) != checksum:
+            raise InputError(
+                f"{label} arrived corrupt: its SHA-256 is {found}, not {checksum}. "
+                "It is not used. Run the command again."
+            )
+        return path
+
+    def _connection_error(self, url: str) -> Exception | None:
+        """Offline, the client would keep trying for minutes. This tries once, and only whether it can connect."""
+        try:
+            if not self._has_connected:
+                huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        except Exception as error:
+            if type(error).__name__ in _NO_CONNECTION:
+                return error
+        self._has_connected = True
+        return None
 
 
-def _brief(error: Exception) -> str:
+def _brief(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__

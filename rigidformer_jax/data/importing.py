@@ -19,7 +19,7 @@ from rigidformer_jax.data.recording_files import read_recording, without_suffix
 from rigidformer_jax.data.splits import SEEDS, SPLITS
 from rigidformer_jax.data.terminal import notify, with_progress
 from rigidformer_jax.data.writer import writing
-from rigidformer_jax.engines.kubasic import FOLDER_IN_DATASET, MESH_FILE
+from rigidformer_jax.engines.kubasic import MESH_FILE, path_in_dataset
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.files import PathLike
@@ -165,7 +165,7 @@ def _load_shape(folder: Path, shape: str) -> Mesh:
         raise InputError(f"its shape is {shape!r}, but it must be the name of a mesh file, without a folder.")
     suffixes = ("", *MESH_SUFFIXES, *map(str.upper, MESH_SUFFIXES))
     candidates = [folder / f"{shape}{suffix}" for suffix in suffixes]
-    candidates += [folder / shape / MESH_FILE, folder / FOLDER_IN_DATASET / shape / MESH_FILE]
+    candidates += [folder / shape / MESH_FILE, folder / path_in_dataset(shape)]
     found = [path for path in candidates if os.path.isfile(path)]
     if not found:
         raise InputError(

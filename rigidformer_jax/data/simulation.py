@@ -37,10 +37,10 @@ def simulate_dataset(
         if writer is None:
             return out
         import_pybullet()  # If it is missing, say so once and not from every worker.
-        writer.add_meshes({shape: parse_obj(obj) for shape, obj in objs.items()})
+        writer.add_meshes(kubasic.without_floor({shape: parse_obj(obj) for shape, obj in objs.items()}))
         if source == "simulated":
             for shape, obj in objs.items():
-                writer.add_file(f"{kubasic.FOLDER_IN_DATASET}/{shape}/{kubasic.MESH_FILE}", obj)
+                writer.add_file(kubasic.path_in_dataset(shape), obj)
 
         seeds = [seed for split_seeds in SEEDS.values() for seed in split_seeds[:limit]]
         notify(f"Simulating {len(seeds)} scenes of {name} ({origin}) into {out}.")

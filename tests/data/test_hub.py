@@ -2,8 +2,9 @@ import shutil
 import time
 
 import pytest
+from huggingface_hub import constants
 
-from rigidformer_jax.data import hub
+from rigidformer_jax.data import hub, simulation
 from rigidformer_jax.data.dataset import available_splits, open_dataset
 from rigidformer_jax.data.splits import SEEDS
 from rigidformer_jax.errors import InputError
@@ -94,3 +95,50 @@ def test_weights_are_verified_on_every_use(server, tmp_path, monkeypatch):
     assert hub.fetch_weights("movi_a").read_bytes() == b"weights"
     with offline(monkeypatch, tmp_path):
         assert hub.fetch_weights("movi_a").read_bytes() == b"weights"
+
+
+@pytest.mark.parametrize("troubles", [[429], [429] * 4, [503] * 3, [None]])
+def test_a_busy_or_slow_hub_is_waited_for(server, tmp_path, monkeypatch, troubles):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.5)
+    server.troubles = {name: list(troubles) for name in ("manifest.json", SHARD)}
+    assert available_splits(hub.download_dataset("movi_a", tmp_path / "out"), "movi_a") == tuple(SEEDS)
+    assert not any(server.troubles.values())
+
+    server.publish_weights("movi_a", b"weights", monkeypatch)
+    hub.fetch_weights("movi_a").write_bytes(b"rotten")
+    server.troubles["rigidformer_movia.pth"] = list(troubles)
+    assert hub.fetch_weights("movi_a").read_bytes() == b"weights"
+
+
+def test_a_hub_that_stays_busy_is_named(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    server.troubles[SHARD] = [429] * 99
+    with pytest.raises(hub.UnavailableError, match=f"{SHARD} .* does not provide it .*429"):
+        hub.download_dataset("movi_a", tmp_path / "out")
+
+
+def test_the_download_that_the_author_advises_opens_and_is_whole(server, release, tmp_path):
+    out = shutil.copytree(release, tmp_path / "out", ignore=shutil.ignore_patterns("meshes", "videos"))
+    dataset = open_dataset(out, "movi_a", split="test")
+    assert dataset.is_benchmark and dataset.fingerprint == open_dataset(release, "movi_a", split="test").fingerprint
+    before = snapshot(out)
+    assert snapshot(hub.download_dataset("movi_a", out)) == before and not server.heads
+
+    with (out / "assets/kubasic/cube/collision_geometry.obj").open("a") as file:
+        file.write("v 0 0 9\n")
+    with pytest.raises(InputError, match="cube/collision_geometry.obj is corrupt"):
+        open_dataset(out, "movi_a", split="test")
+
+
+@pytest.mark.parametrize("first", ["download", "download by hand", "simulation"])
+def test_downloaded_and_simulated_datasets_share_a_folder(server, release, tmp_path, monkeypatch, first):
+    monkeypatch.setattr(simulation, "parallel_map", lambda _, seeds, workers: (official_scene(seed) for seed in seeds))
+    out = tmp_path / "out"
+    if first == "download by hand":
+        shutil.copytree(release, out, ignore=shutil.ignore_patterns("movi_b"))
+    elif first == "download":
+        hub.download_dataset("movi_a", out)
+    simulation.simulate_dataset("movi_sphere", out, meshes=None, limit_per_split=1)
+    hub.download_dataset("movi_a", out)
+    assert [len(open_dataset(out, name, split="test").recordings) for name in ("movi_a", "movi_sphere")] == [4, 1]
