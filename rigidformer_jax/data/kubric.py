@@ -65,10 +65,18 @@ def _read_json(path: Path) -> Any:
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
             content = file.read(MAX_JSON_BYTES + 1)
         if len(content) <= MAX_JSON_BYTES:
-            return json.loads(content)
+            return json.loads(content, object_pairs_hook=_without_repeats)
     except (ValueError, EOFError, RecursionError, gzip.BadGzipFile, zlib.error) as error:
-        raise InputError(f"not a complete JSON file ({error}).") from None
+        raise InputError(f"not a complete and valid JSON file ({error}).") from None
     raise InputError(f"it is past the limit of {MAX_JSON_BYTES // 2**20} MiB of JSON. Save the poses as .npz.")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries: dict[str, Any] = {}
+    for key, value in pairs:
+        if entries.setdefault(key, value) is not value and entries[key] != value:
+            raise ValueError(f"the key {key!r} is given twice")
+    return entries
 
 
 def _section(value: Any, *known: str) -> dict[str, Any]:
@@ -82,7 +90,7 @@ def _field(section: dict[str, Any], *names: str) -> Any:
     for name in names:
         if name in section:
             return section[name]
-    raise InputError(f"it lacks `{names[0]}`, which Kubric's metadata.json has.")
+    raise InputError(f"it lacks `{'` or `'.join(names)}`, which Kubric's metadata.json has.")
 
 
 def _body(instance: dict[str, Any], mesh_of: Callable[[str], Mesh], *, frames: int | None) -> dict[str, Any]:

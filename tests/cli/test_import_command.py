@@ -173,6 +173,7 @@ def test_a_bad_npz_gets_one_message_and_leaves_nothing(capsys, changes, cause):
         ({"Scale": 2}, "body 1: the key 'Scale' is unknown"),
         ({"size": 1, "scale": 2}, "body 1: its `size` 1 and `scale` 2 disagree"),
         ({"bboxes_3d": [[0, 0, 1]]}, "body 1: bboxes_3d has shape [1, 3]"),
+        ({"size": None}, "body 1: it lacks `size` or `scale`"),
         ({"mass": "heavy"}, "body 1: mass must hold real numbers"),
         ({"size": [1, 2, 3]}, "body 1: size has shape [3]"),
         ({"positions": [[0, 0, 1]] * 5}, "body 1: positions has shape [5, 3]"),
@@ -189,16 +190,17 @@ def test_a_bad_kubric_body_is_named(capsys, changes, cause):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.json", json.dumps(kubric()).encode()[:-9], "not a complete JSON"),
-        ("a.json.gz", gzip.compress(json.dumps(kubric()).encode())[:-9], "not a complete JSON"),
+        ("a.json", json.dumps(kubric()).encode()[:-9], "complete and valid JSON"),
+        ("a.json.gz", gzip.compress(json.dumps(kubric()).encode())[:-9], "complete and valid JSON"),
         ("a.json.gz", gzip.compress(b" " * 2**21), "past the limit"),
         ("a.json", b"[1, 2]", "lacks `instances`"),
         ("a.json", json.dumps(kubric(gravity=[0, 0, 0])).encode(), "gravity is (0, 0, 0)"),
         ("a.json", json.dumps(kubric(Gravity=[0, 0, 0])).encode(), "nearly 'gravity'"),
+        ("a.json", b'{"metadata": {"frame_rate": 240, "frame_rate": 60}}', "'frame_rate' is given twice"),
         ("a.npz", b"PK\3\4 cut short", "not a complete .npz"),
         ("a.csv", b"x,y,z", "must end in"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_truncated_or_foreign_file_is_named(capsys, monkeypatch, name, content, cause):
     monkeypatch.setattr(kubric_files, "MAX_JSON_BYTES", 2**20)
