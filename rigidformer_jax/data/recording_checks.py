@@ -72,6 +72,8 @@ def _doubt_about_gravity(recording: Recording, is_clear: Bool[np.ndarray, "frame
         return None
     # Friction slows a body steadily too, whether it slides on the floor or on another body.
     speeds_up = np.sum(acceleration[1:] * (positions[2:-1] - positions[1:-2]), axis=-1) > 0
+    # Sideways, a body that rolls or is dragged on another speeds up too, but gently.
+    speeds_up &= (np.abs(acceleration[1:, :, 2]) > strength / 2) | (strength > -GRAVITY[2] / 2)
     clear = is_clear[::lag]
     odd = acceleration[1:][steady & speeds_up & clear[:-3] & clear[1:-2] & clear[2:-1] & clear[3:]]
     if not len(odd):

@@ -75,10 +75,11 @@ def test_a_stack_a_held_body_and_an_impact_that_an_engine_sees_late_fit():
     "positions",
     [
         still(0.5) + (3 * TIME - TIME**2) * [1, 0, 0],
-        still(0.5) + TIME**2 * [1, 0, 0],
-        still(0.5, 1.5) + (TIME - TIME**2) * [[0, 0, 0], [1, 0, 0]],
+        still(0.5) + TIME**2 * [3, 0, 0],
+        still(0.5, 1.5) + (TIME - TIME**2) * [[0, 0, 0], [3, 0, 0]],
+        still(0.5, 1.5) + TIME**2 * [[0, 0, 0], [0.2, 0, 0]],
     ],
-    ids=["slides", "is pushed", "slides on another"],
+    ids=["slides", "is pushed", "slides on another", "rolls on another"],
 )
 def test_a_supported_body_raises_no_doubt_about_gravity(positions):
     assert check_recording(cubes(positions), MESHES) is None
