@@ -13,11 +13,12 @@ from rigidformer_jax.data.manifest import MANIFEST, SCOPES, Manifest, Origin
 from rigidformer_jax.data.point_orders import PointOrders, cached_point_orders
 from rigidformer_jax.data.splits import SEEDS
 from rigidformer_jax.data.tables import PROPERTIES, read_meshes, read_scenes
+from rigidformer_jax.engines.kubasic import path_in_dataset
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import PathLike
 from rigidformer_jax.geometry.farthest import farthest_point_order
-from rigidformer_jax.geometry.mesh import Mesh
+from rigidformer_jax.geometry.mesh import Mesh, parse_obj
 from rigidformer_jax.geometry.solid import part_labels
 from rigidformer_jax.scene.checks import ANCHORS
 
@@ -31,6 +32,10 @@ class Dataset:
     recordings: tuple[Recording, ...] = dataclasses.field(repr=False)
     meshes: Mapping[str, Mesh] = dataclasses.field(repr=False)
     origin: Origin
+
+    @property
+    def title(self) -> str:
+        return f"the {self.split} split of {self.name}"
 
     @property
     def frame_rate(self) -> float:
@@ -68,7 +73,7 @@ class Dataset:
             if recording.name == scene_name:
                 return recording
         examples = ", ".join(recording.name for recording in self.recordings[:5])
-        raise InputError(f"the {self.split} split of {self.name} has no scene {scene_name!r}. Its first: {examples}.")
+        raise InputError(f"{self.title} has no scene {scene_name!r}. Its first: {examples}.")
 
     def window(self, scene_name: str, *, start: int, frames: int, stride: int) -> dict[str, np.ndarray]:
         """The author's batch fields for frames `start`, `start + stride`, ... of one scene, and the bodies' poses."""
@@ -138,12 +143,18 @@ def open_dataset(folder: PathLike, name: str | None = None, *, split: str) -> Da
     if len({recording.frame_rate for recording in recordings}) > 1:
         raise InputError(f"the {split} scenes of {name} in {folder} differ in their frame rate.")
 
+    shapes = sorted({shape for recording in recordings for shape in recording.shape})
+    return Dataset(name, split, recordings, _meshes(manifest, name, shapes), manifest.origin(name))
+
+
+def _meshes(manifest: Manifest, name: str, shapes: Sequence[str]) -> dict[str, Mesh]:
+    if manifest.has_only_mesh_files(name):
+        return {shape: parse_obj(manifest.verified(path_in_dataset(shape)).read_bytes()) for shape in shapes}
     table = manifest.verified(manifest.mesh_table(name))
     meshes = read_meshes(table)
-    shapes = sorted({shape for recording in recordings for shape in recording.shape})
     if missing := [shape for shape in shapes if shape not in meshes]:
         raise InputError(f"{table} lacks the shapes {', '.join(missing)}, which {name} uses.")
-    return Dataset(name, split, recordings, {shape: meshes[shape] for shape in shapes}, manifest.origin(name))
+    return {shape: meshes[shape] for shape in shapes}
 
 
 def available_splits(folder: PathLike, name: str) -> tuple[str, ...]:
@@ -152,7 +163,10 @@ def available_splits(folder: PathLike, name: str) -> tuple[str, ...]:
 
 
 def content_digest(recordings: Sequence[Recording], meshes: Mapping[str, Mesh]) -> str:
-    """A SHA-256 of all that the model sees of these scenes. It does not depend on how or where they are stored."""
+    """A SHA-256 of all that the model sees of these scenes. It does not depend on how or where they are stored.
+
+    Runs record it, so what it covers must not change. The scenes' `world` is not part of it.
+    """
     digest = hashlib.sha256(json.dumps({shape: mesh.digest for shape, mesh in sorted(meshes.items())}).encode())
     for recording in recordings:
         header = [recording.name, recording.shape, recording.num_frames, float(recording.frame_rate)]

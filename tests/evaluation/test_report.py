@@ -16,8 +16,11 @@ from rigidformer_jax.data.splits import SEEDS
 from rigidformer_jax.engines import kubasic, movi
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.evaluation import report
+from rigidformer_jax.evaluation.protocol import Trial
 from rigidformer_jax.evaluation.published import published_for
 from rigidformer_jax.evaluation.report import evaluate
+from rigidformer_jax.evaluation.scores import Scorer
+from rigidformer_jax.evaluation.summary import write_scenes
 from rigidformer_jax.geometry.mesh import Mesh, parse_obj
 from rigidformer_jax.weights import save_weights
 from tests.recordings import MESHES, falling, snapshot, write_dataset
@@ -78,6 +81,15 @@ def test_a_models_report(small_model, tmp_path, capsys):
     assert other["weights"]["sha256"] != summary["weights"]["sha256"]
 
 
+def test_names_stay_text_in_the_table_of_scenes(dataset_of, tmp_path):
+    inert = {"=1+1": "'=1+1", "@SUM(1)": "'@SUM(1)", " +1": "' +1", "-1": "'-1", "a;=1": "a;'=1", "\t=1": "\\t=1"}
+    inert |= {"\x1b[2J\n": "\\x1b[2J\\n", **{name: name for name in ("drop-1=2", "é\u00a0落\u3000下", "a;b")}}
+    dataset = dataset_of(*(dataclasses.replace(falling(1, shape=["cube"], frames=5), name=name) for name in inert))
+    write_scenes([Scorer(dataset.meshes).score(Trial.of(dataset, 1), None)], tmp_path / "scenes.csv")
+    with open("scenes.csv", newline="", encoding="utf-8") as file:
+        assert [row["scene"] for row in csv.DictReader(file)] == list(inert.values())
+
+
 def test_scenes_of_unequal_length_count_while_they_last(dataset_of, tmp_path):
     evaluate(None, dataset_of(falling(1, frames=30), falling(2, frames=4), falling(3, frames=900)), "report")
     summary, rows = read(tmp_path / "report")
@@ -89,6 +101,11 @@ def test_scenes_of_unequal_length_count_while_they_last(dataset_of, tmp_path):
     for frame, cell in cells.items():
         errors = [float(row["rotation_rmse_deg"]) for row in rows if (row["stride"], row["frame"]) == ("1", frame)]
         assert cell["rotation_rmse_deg"] == pytest.approx(np.mean(errors))
+
+
+def test_another_world_is_noted(dataset_of):
+    summary = evaluate(None, dataset_of(falling(1), dataclasses.replace(falling(2), gravity=(0, 0, -9.81))), "report")
+    assert any("1 of 2 scenes have another world" in note and "(0, 0, -9.81)" in note for note in summary["notes"])
 
 
 def test_the_shortest_recordings_of_point_clouds(tmp_path, capsys):
@@ -153,6 +170,14 @@ def test_a_diverging_model_leaves_no_report(small_model, dataset_of):
     with pytest.raises(InputError, match=r"stride 1: .* not finite"):
         evaluate(jax.tree.map(lambda tensor: tensor * np.nan, small_model), dataset_of(falling(1)), "report")
     assert os.listdir() == []
+
+
+def test_a_refused_scene_is_named_before_any_rollout(tmp_path, monkeypatch, capsys):
+    monkeypatch.delattr(report, "model_poses")
+    write_dataset(tmp_path / "data", scenes={"test": [falling(1), dataclasses.replace(falling(7), size=[0.5, 20])]})
+    assert command("compact") == 1
+    assert "test split of own: scene movi_7 at stride 1: body 1: it is 20" in capsys.readouterr().err
+    assert os.listdir() == ["data"]
 
 
 def test_matplotlib_waits_for_the_plot():
