@@ -2,11 +2,9 @@
 
 from pathlib import Path
 
-import filelock
-
 from porting.checkpoint import Choice, read_checkpoint
 from rigidformer_jax.errors import InputError
-from rigidformer_jax.files import PathLike, cache_dir, sha256
+from rigidformer_jax.files import PathLike, cache_dir, file_lock, sha256
 from rigidformer_jax.weights import read_verified, save_weights
 
 # Raise this when the same `.pth` file gives another result, so that it is converted anew.
@@ -20,8 +18,7 @@ def converted(path: PathLike, weights: Choice = None) -> Path:
     digest = sha256(path)
     target = cache_dir() / "converted" / f"{digest}-{weights or 'only'}-v{_VERSION}.safetensors"
     if not _is_whole(target):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(target.with_suffix(".lock")):
+        with file_lock(target.with_suffix(".lock")):
             if not _is_whole(target):
                 model = read_checkpoint(path, weights).model
                 # A trainer replaces its `latest.pth` as it runs, and the new weights must not get the old key.

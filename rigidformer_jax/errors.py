@@ -27,7 +27,8 @@ def naming(source: object) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{source}: {error}" if source else str(error)) from None
+        name = str(source).replace("\n", "\\n")
+        raise InputError(f"{name}: {error}" if source else str(error)) from None
 
 
 def check_format_version(version: int, known: int) -> None:

@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from rigidformer_jax.data.terminal import say
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="IN", help="a .pth, .pt or .safetensors file, a run folder or a name")
@@ -14,4 +16,4 @@ def run(args: argparse.Namespace) -> None:
     from porting.convert import convert
 
     convert(args.source, args.target, args.weights)
-    print(f"wrote {args.target}")
+    say(f"wrote {args.target}")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rigidformer_jax.cli.options import add_weights
+from rigidformer_jax.data.terminal import say
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import atomic, refuse_existing
 
@@ -54,9 +55,9 @@ def run(args: argparse.Namespace) -> None:
             comparison = compare(model, scene, engines, frames=args.frames, stride=args.stride)
             summary = write_outputs(folder, comparison, model)
     _print(summary)
-    print(f"wrote {out}: {', '.join(sorted(path.name for path in out.iterdir()))}")
+    say(f"wrote {out}: {', '.join(sorted(path.name for path in out.iterdir()))}")
     page = (out / "rollout.html").absolute().as_uri()
-    print(f"open {page}", flush=True)
+    say(f"open {page}")
     if not args.headless and _has_display():
         webbrowser.open(page)
 
@@ -96,7 +97,7 @@ def _scene(args: argparse.Namespace, *, has_engine: bool) -> "DemoScene":
 
 
 def _print(summary: dict[str, Any]) -> None:
-    print(f"Distance between the bodies' centres, RMS in metres ({summary['scope']}):")
+    say(f"Distance between the bodies' centres, RMS in metres ({summary['scope']}):")
     for pair, errors in summary["centre_errors"].items():
         print(f"  {pair.replace('_', ' '):<20} mean {errors['mean']:.3f}   last frame {errors['final']:.3f}")
     print("Seconds:", ", ".join(f"{name.replace('_', ' ')} {value:.2f}" for name, value in summary["seconds"].items()))

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from rigidformer_jax.data.terminal import say
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import refuse_existing
 
@@ -33,4 +34,4 @@ def run(args: argparse.Namespace) -> None:
     refuse_existing(args.out)
     model = read_model(args.folder, args.weights, args.checkpoint)
     save_weights(model, args.out)
-    print(f"wrote {args.out}: {model.source}")
+    say(f"wrote {args.out}: {model.source}")

@@ -4,6 +4,7 @@ import argparse
 import importlib
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -15,7 +16,7 @@ COMMANDS = {
     "train": "train a model, or continue a run",
     "prepare": "download or simulate a dataset",
     "import": "make a dataset from your own recordings",
-    "convert": "convert weights from .pth to .safetensors, or back",
+    "convert": "write any weights as .safetensors or .pth",
     "parity": "run the author's torch code and this port side by side",
     "export": "write inference weights from a training run",
     "evaluate": "score weights by the benchmark's protocol",
@@ -49,7 +50,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     # JAX reads this when it is first imported, which is inside `run`.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir() / "compiled"))
     try:
-        return args.run(args) or 0
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: notify(f"warning: {message}")
+            return args.run(args) or 0
     except (InputError, OSError) as error:
         notify(f"error: {error}")
         return 1

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rigidformer_jax.data.terminal import say
 from rigidformer_jax.files import atomic, refuse_existing
 
 _TITLES = {
@@ -37,12 +38,13 @@ def run(args: argparse.Namespace) -> int:
     _show(report)
     with atomic(out) as scratch:
         scratch.write_text(json.dumps(report, indent=2) + "\n")
-    print(f"wrote {out}")
+    say(f"wrote {out}")
     return 0 if report["passed"] else 1
 
 
 def _show(report: Mapping[str, Any]) -> None:
-    print(f"weights: {report['weights']}\nscenes: {report['scenes']}\ntolerances: {report['tolerances']}")
+    for key in ("weights", "scenes", "tolerances"):
+        say(f"{key}: {report[key]}")
     for section, title in _TITLES.items():
         print(f"\n{title:<32}{'size':>10}{'difference':>12}{'tolerance':>12}")
         for row in (row for row in report["rows"] if row["section"] == section):

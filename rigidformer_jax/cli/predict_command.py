@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from rigidformer_jax.cli.options import add_weights
+from rigidformer_jax.data.terminal import say
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.files import atomic
 
@@ -26,9 +27,9 @@ def run(args: argparse.Namespace) -> None:
     # Entered before the work, so that a place which cannot be written costs no time.
     with atomic(args.out) as out, atomic(args.viewer) if args.viewer else contextlib.nullcontext() as viewer:
         shape = _predict(args, out, viewer)
-    print(f"wrote {args.out}: obj_positions {list(shape)}")
+    say(f"wrote {args.out}: obj_positions {list(shape)}")
     if args.viewer:
-        print(f"wrote {args.viewer}")
+        say(f"wrote {args.viewer}")
 
 
 def _predict(args: argparse.Namespace, out: Path, viewer: Path | None) -> tuple[int, ...]:

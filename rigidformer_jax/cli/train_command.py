@@ -2,10 +2,10 @@
 
 import argparse
 import functools
-import sys
 from pathlib import Path
 from typing import Any
 
+from rigidformer_jax.data.terminal import notify, say
 from rigidformer_jax.errors import InputError
 
 
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     workdir = workdir_of(config)
     outcome = train(config, workdir, load=load, stop_after=args.stop_after, resume=args.resume)
     if outcome.signal:
-        print(f"stopped and saved after update {outcome.updates:,}. The same command continues.", file=sys.stderr)
+        notify(f"stopped and saved after update {outcome.updates:,}. The same command continues.")
         return 128 + outcome.signal
-    print(f"{workdir} is at update {outcome.updates:,}")
+    say(f"{workdir} is at update {outcome.updates:,}")
     return 0

@@ -18,7 +18,7 @@ def printable(line: str) -> str:
 
 def say(line: str) -> None:
     """Prints one line of a command's result."""
-    print(printable(line))
+    print(printable(line), flush=True)
 
 
 def notify(message: str) -> None:

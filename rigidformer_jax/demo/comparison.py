@@ -49,6 +49,7 @@ def check_comparison(model: Model, scene: DemoScene, engines: Sequence[str], *, 
     if frames <= WARMUP:
         raise InputError(f"the {frames} frames asked for include the {WARMUP} that the model is given. Ask for more.")
     with naming(scene.about):
+        model.check_view()
         model.check_timing(stride, scene.recording.frame_rate)
     check_limit((frames - 1) * stride + 1, MAX_FRAMES, "simulated frames")
     recorded = (scene.recording.num_frames - 1) // stride + 1

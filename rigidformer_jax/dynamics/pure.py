@@ -114,6 +114,7 @@ def pure_rollout(model: Model, start: Start, num_steps: int) -> Poses:
             f"the start was made for a {start.kind} network, but this is a {model.network.kind} one. "
             "Make it with Start.of and this model."
         )
+    model.check_view()
     model.check_timing(start.stride, start.frame_rate)
     if not (isinstance(num_steps, numbers.Integral) and num_steps >= 0):
         raise InputError("num_steps must be a whole number that is not negative, and static under jax.jit.")

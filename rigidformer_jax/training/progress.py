@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from rigidformer_jax.data.terminal import printable
 from rigidformer_jax.training.devices import is_primary
 
 _SECONDS_BETWEEN_LINES = 30
@@ -18,10 +19,10 @@ class Display:
     def __init__(self, config: ConfigDict, scope: str, updates: range, *, devices: int) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True, quiet=not is_primary())
         what = f"Fine-tuning {config.init_from}" if config.init_from else f"Training {config.name}"
+        device = f"{devices} {jax.default_backend()} device{'s' * (devices > 1)}"
         self._console.print(
-            f"{what} on {scope}, from update {updates.start:,} to "
-            f"{updates.stop:,}: {config.training.batch_size} windows a batch on {devices} {jax.default_backend()} "
-            f"device{'s' * (devices > 1)}."
+            printable(f"{what} on {scope}, from update {updates.start:,} to {updates.stop:,}:"),
+            f"{config.training.batch_size} windows a batch on {device}.",
         )
         columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
         self._progress = Progress(*columns, console=self._console, refresh_per_second=2)

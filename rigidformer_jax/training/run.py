@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from rigidformer_jax.data.dataset import Dataset, available_splits, open_dataset
 from rigidformer_jax.data.sources import find_or_fetch
 from rigidformer_jax.errors import InputError
-from rigidformer_jax.evaluation.selection import selection_score
+from rigidformer_jax.evaluation.selection import check_scenes, selection_score
 from rigidformer_jax.model.network import Tensors
 from rigidformer_jax.model.trained import Model
 from rigidformer_jax.training.capacities import plan_capacities
@@ -75,17 +75,23 @@ def train(
         trainer = make_trainer(config, updates_per_epoch=per_epoch, frame_rate=training[0].frame_rate)
         devices = Devices(trainer)
 
+        every = settings.validate_every_epochs * per_epoch if validation else 0
+
+        def model_of(weights: Tensors) -> Model:
+            network = trainer.kind.of(trainer.network_config, weights)
+            return Model(network, config.windows.strides, training[0].frame_rate, "training")
+
         def validate_at(update: int) -> bool:
-            every = settings.validate_every_epochs * per_epoch
-            return bool(validation) and every > 0 and (update % every == 0 or update == total)
+            return every > 0 and (update % every == 0 or update == total)
 
         def validate(ema: Tensors) -> float:
-            network = trainer.kind.of(trainer.network_config, ema)
-            averaged = Model(network, config.windows.strides, training[0].frame_rate, "training")
+            averaged = model_of(ema)
             return statistics.fmean(selection_score(averaged, dataset) for dataset in validation)
 
         try:
             with together():
+                for dataset in validation if every else ():
+                    check_scenes(model_of(trainer.state_shapes.ema), dataset)
                 restored = _restored(trainer, source, done) if done else None
                 display = stack.enter_context(Display(config, _scope(training), updates, devices=devices.count))
                 capacities = plan_capacities(sampler, packer, devices=devices.count, most=config.training.capacities)

@@ -16,7 +16,7 @@ from rigidformer_jax.cli.main import main
 from rigidformer_jax.data.dataset import open_dataset
 from rigidformer_jax.demo.device import on_device
 from rigidformer_jax.demo.scenes import dataset_scene, recorded_scene, thrown_anew
-from rigidformer_jax.errors import InputError
+from rigidformer_jax.errors import InputError, install_line
 from tests.recordings import snapshot, write_dataset
 from tests.viewing.clips import assert_plays
 
@@ -72,7 +72,7 @@ def test_the_plain_install_runs_twice(demo, without, opened, capsys):
     assert demo("--seed 1 --headless") == 0
     assert opened == [Path("outputs/demo/rollout.html").absolute().as_uri()]
     assert set(first) == FILES and snapshot(Path("outputs/demo")) == first
-    assert 'pip install "rigidformer-jax[video]"' in capsys.readouterr().err
+    assert install_line("video") in capsys.readouterr().err
     (summary, arrays), (_, other) = read("outputs/demo"), read("outputs/demo-2")
     assert list(summary["centre_errors"]) == ["model_vs_pybullet"]
     # The recording that ships must be of this very scene.
@@ -157,8 +157,8 @@ def test_the_device_is_given_to_jax_and_to_warp(monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "missing", "cause"),
     [
-        ("--engine newton", "newton", 'pip install "rigidformer-jax[newton]"'),
-        ("--engine pybullet", "pybullet", 'pip install "rigidformer-jax[pybullet]"'),
+        ("--engine newton", "newton", install_line("newton")),
+        ("--engine pybullet", "pybullet", install_line("pybullet")),
         ("--seed 3", "newton pybullet", "--seed needs a physics engine"),
         ("--data data --seed 0", "newton pybullet", "--seed needs a physics engine"),
         ("--data data --seed -1", "", "must be 0 or more"),

@@ -301,6 +301,20 @@ def test_fine_tuning_starts_from_the_given_weights_and_their_widths(quick, halfw
     assert "is a compact network" in failure(other_kind, capsys)
 
 
+def test_a_validation_scene_that_the_network_refuses_is_named_before_training(quick, tmp_path, capsys):
+    sizes = flags({"run.validate_every_epochs": 1, "model.least_size": 50, "model.greatest_size": 60})
+    assert "scene movi_15 at stride 1" in failure(["train", *quick, *sizes, "--workdir", tmp_path], capsys)
+    assert not (tmp_path / "config.json").exists()
+
+
+def test_names_reach_the_terminal_as_text(quick, run, tmp_path, capsys):
+    assert main(["train", *quick, "--workdir", str(run), "--config.name=\x1b[2J", "--stop-after", "7"]) == 0
+    record = json.loads((run / "config.json").read_text())
+    (run / "config.json").write_text(json.dumps(record | {"scope": "\x1b[2J"}))
+    assert main(["export", str(run), "--weights", "ema", "--out", str(tmp_path / "w.safetensors")]) == 0
+    assert all("\x1b[2J" not in text and "\\x1b[2J" in text for text in capsys.readouterr())
+
+
 def test_a_batch_too_large_for_memory_names_the_override(quick, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(devices, "_memory_limit", lambda: 1000)
     assert "--config.training.batch_size=1" in failure(["train", *quick, "--workdir", tmp_path], capsys)

@@ -1,10 +1,11 @@
 import dataclasses
+import re
 import sys
 
 import numpy as np
 import pytest
 
-from rigidformer_jax.errors import InputError
+from rigidformer_jax.errors import InputError, install_line
 from rigidformer_jax.viewing.pictures import Pictures, write_video
 from rigidformer_jax.viewing.raster import Camera, nearest_triangles
 from tests.viewing.clips import small_clip, where
@@ -52,7 +53,7 @@ def test_the_video_holds_the_pictures(pictures, tmp_path):
 
 def test_a_video_without_its_extra_gives_the_install_line(pictures, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "imageio_ffmpeg", None)
-    with pytest.raises(InputError, match=r'pip install "rigidformer-jax\[video\]"'):
+    with pytest.raises(InputError, match=re.escape(install_line("video"))):
         write_video(tmp_path / "video.mp4", pictures)
 
 
