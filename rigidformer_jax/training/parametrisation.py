@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
@@ -9,7 +10,7 @@ from rigidformer_jax.model.network import Tensors
 from rigidformer_jax.scene.units import FRAME_RATE, GRAVITY
 
 # For the vector to the obstacle, the last step and the displacement since the start; then mass, friction, restitution.
-_FEATURES = np.repeat(np.float32([4, 15, 0.5, 0.5, 3]), [3, 3, 3, 1, 2])
+_FEATURES = np.repeat(np.array([4, 15, 0.5, 0.5, 3], np.float32), [3, 3, 3, 1, 2])
 _FREQUENCIES = 0.3
 
 
@@ -39,7 +40,7 @@ class Scaled(Standard):
             scales[name] = np.pad(_FEATURES, (0, len(parameters[name]) - len(_FEATURES)), constant_values=1)[:, None]
         for name in parameters:
             if name.endswith(".film.hidden.kernel"):  # Its rows read the stride and the stride's square.
-                scales[name] = np.float32([[0.3], [0.03]])
+                scales[name] = np.array([[0.3], [0.03]], np.float32)
             elif ".film.out." in name:
                 scales[name] = np.array(0.1, np.float32)
         return scales
@@ -48,6 +49,6 @@ class Scaled(Standard):
         weights = drawn | {name: drawn[name] * scale for name, scale in self.scales(drawn).items()}
         return weights | {
             "predictor.out.kernel": 0 * drawn["predictor.out.kernel"],
-            "predictor.out.bias": np.float32([0, 0, -GRAVITY / self.frame_rate**2]),
+            "predictor.out.bias": jnp.array([0, 0, -GRAVITY / self.frame_rate**2], jnp.float32),
             "frequencies": _FREQUENCIES * drawn["frequencies"],
         }

@@ -79,7 +79,8 @@ def train(
 
         def model_of(weights: Tensors) -> Model:
             network = trainer.kind.of(trainer.network_config, weights)
-            return Model(network, config.windows.strides, training[0].frame_rate, "training")
+            # At `high`, the compiler's search for kernels would take longer than all of a short run's validations.
+            return Model(network, config.windows.strides, training[0].frame_rate, "training", "highest")
 
         def validate_at(update: int) -> bool:
             return every > 0 and (update % every == 0 or update == total)

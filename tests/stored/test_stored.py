@@ -1,7 +1,7 @@
 """What version 0.1.0 stored still opens and continues.
 
-The archive holds a procedural dataset, and for each kind of network a run that stopped after three updates, its exported
-weights, and the log that version 0.1.0 wrote when it went on to update six.
+The archive holds a procedural dataset, and for each kind of network a run that stopped after three updates, its
+exported weights, and the log that version 0.1.0 wrote when it went on to update six.
 """
 
 import json
