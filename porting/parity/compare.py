@@ -10,7 +10,7 @@ import jax
 
 from porting.author import author_code
 from porting.checkpoint import SUFFIXES, Checkpoint, as_checkpoint, read_checkpoint
-from porting.parity.differences import differences, judge, nudged
+from porting.parity.differences import Rounding, judge, nudged
 from porting.parity.ours import run_ours
 from porting.parity.scenes import Fields, author_fields, made_scenes
 from porting.parity.theirs import run_theirs
@@ -26,6 +26,7 @@ from rigidformer_jax.scene.batch import as_batch
 from rigidformer_jax.scene.limits import check_limit
 
 FORMAT_VERSION = 1
+_PACKAGES = ("rigidformer-jax", "jax", "torch", "roma")
 # The author's code pads every body to the largest, and each side keeps every stage.
 _MOST_POINT_SLOTS = 50_000
 
@@ -41,12 +42,10 @@ def compare(
         ours, *choices = run_ours(cast(RigidFormer, model.network), fields)
         theirs, referees = run_theirs(author, config, state, fields, *choices)
         signs = () if weights is None and scene is None else (1, -1)
-        sensitivities = [
-            differences(theirs, run_theirs(author, config, nudged(state, sign), nudged(fields, sign), *choices)[0])
-            for sign in signs
-        ]
+        runs = [run_theirs(author, config, nudged(state, sign), nudged(fields, sign), *choices)[0] for sign in signs]
         sources = author.sources()
-    rows = judge(theirs, ours, sensitivities)
+    rounding = Rounding.of(state, theirs, runs) if runs else Rounding()
+    rows = judge(theirs, ours, runs, rounding)
     failed = any(row.verdict == "mismatch" for row in rows) or any(r.mismatches for r in referees.values())
     return {
         "format_version": FORMAT_VERSION,
@@ -54,14 +53,18 @@ def compare(
         "weights": model.source,
         "widths": dataclasses.asdict(model.network.config),
         "scenes": "built in" if scene is None else f"the file with SHA-256 {sha256(scene)}",
-        "tolerances": "measured" if sensitivities else "fixed",
+        "tolerances": "measured" if runs else "fixed",
         "rows": [_plain(dataclasses.asdict(row)) | {"verdict": row.verdict} for row in rows],
+        "noisy_gradients": rounding.noisy,
         "nearest": {
             section: {"points": referee.points, "ties": referee.ties, "mismatches": referee.mismatches}
             for section, referee in referees.items()
         },
         "sources": sources,
-        "versions": {name: importlib.metadata.version(name) for name in ("rigidformer-jax", "jax", "torch", "roma")},
+        # A checkout that is run in place is not among the installed packages.
+        "versions": {
+            each.name: each.version for name in _PACKAGES for each in importlib.metadata.distributions(name=name)
+        },
         "jax_device": jax.devices()[0].device_kind,
     }
 

@@ -58,6 +58,8 @@ def _show(report: Mapping[str, Any]) -> None:
                 **report["nearest"][section]
             )
         )
+    if noisy := len(report["noisy_gradients"]):
+        print(f"  {noisy} tensors have a gradient that rounding decides, and the report names them")
     print(f"\n{'passed' if report['passed'] else 'FAILED'}")
     if unclear := sum(row["verdict"] == "inconclusive" for row in report["rows"]):
         print(f"Inconclusive rows: {unclear}. Rounding alone moves the author's own results too far to judge them.")

@@ -1,19 +1,21 @@
 import numpy as np
 import pytest
 
-from porting.parity.differences import NUDGE, differences, judge, nudged
+from porting.parity.differences import NUDGE, Rounding, judge, nudged
 from porting.parity.results import Results, Updates
 
+START = {"large": np.ones(100, np.float32), "small": np.ones(3, np.float32), "running_mean": np.ones(3, np.float32)}
 
-def results(accel=1e-4, small_gradient=1e-2):
+
+def results(accel=1e-4, small_gradient=1e-2, small_change=1.0):
     gradient = {"large": np.full(100, 1.0), "small": np.full(3, small_gradient)}
-    state = {"large": np.ones(100), "small": np.ones(3), "running_mean": np.ones(3)}
+    state = {"large": np.full(100, 1e-4), "small": np.full(3, 1e-4 * small_change), "running_mean": np.full(3, 1e-4)}
     updates = Updates(np.ones((3, 5)), np.ones(3), np.ones(3), gradient, state, state)
     return Results({"accel": np.array([0, accel])}, {"positions": np.ones(3)}, updates)
 
 
 def failures(theirs, ours, *nudged_runs):
-    rows = judge(theirs, ours, [differences(theirs, run) for run in nudged_runs])
+    rows = judge(theirs, ours, nudged_runs, Rounding.of(START, theirs, nudged_runs) if nudged_runs else Rounding())
     return {row.name: row.verdict for row in rows if row.verdict != "ok"}
 
 
@@ -32,6 +34,21 @@ def test_measured_tolerances_follow_the_scale_and_the_sensitivity(scale):
     assert failures(theirs, results(scale * 1.00001), steady) == {}
     assert failures(theirs, results(scale * 1.001), steady) == {"accel": "mismatch"}
     assert failures(theirs, results(scale * 1.001), steady, touchy) == {}
+
+
+def test_a_change_within_the_weights_own_rounding_is_no_mismatch_but_one_past_it_is():
+    theirs, unit = results(small_change=0), np.spacing(np.float32(1)) / 1e-4
+    assert failures(theirs, results(small_change=3 * unit), theirs) == {}
+    expected = {"parameter_changes": "mismatch", "ema_changes": "mismatch"}
+    assert failures(theirs, results(small_change=8 * unit), theirs) == expected
+
+
+def test_a_gradient_that_rounding_decides_is_held_to_the_typical_tensor():
+    theirs, resampled = results(small_gradient=1e-5), results(small_gradient=2e-5)
+    ours = results(small_gradient=-5e-5, small_change=-1)
+    assert failures(theirs, ours, resampled) == {}
+    assert failures(theirs, ours, theirs).keys() == {"first_gradient", "parameter_changes", "ema_changes"}
+    assert failures(theirs, results(small_gradient=1e-2), resampled) == {"first_gradient": "mismatch"}
 
 
 def test_chaos_is_not_called_agreement():

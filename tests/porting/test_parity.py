@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import json
 import sys
 from unittest import mock
@@ -6,6 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+import rigidformer_jax as rf
 from porting.author import author_code, find_root
 from porting.checkpoint import as_checkpoint, write_checkpoint
 from porting.parity.scenes import author_fields, made_scenes
@@ -98,6 +100,21 @@ def test_measured_tolerances_find_a_small_fault_at_its_stage(checkout, parity, p
     report, failures = parity(checkout, "--weights", save(content))
     assert (report["passed"], report["tolerances"]) == (False, "measured")
     assert failures[0] == ("stages", "query")
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize("sharpness", [1, 8], ids=["as trained", "with saturated attention"])
+def test_trained_weights_agree(sharpness, checkout, parity, tmp_path):
+    model = rf.load("small")
+    tensors = {
+        n: x * (sharpness if "query_norm" in n or "key_norm" in n else 1) for n, x in model.network.tensors().items()
+    }
+    network = model.network.of(model.network.config, tensors)
+    write_checkpoint(as_checkpoint(dataclasses.replace(model, network=network)), tmp_path / "small.pth")
+    report, _ = parity(checkout, "--weights", tmp_path / "small.pth")
+    assert report["passed"]
+    assert {row["verdict"] for row in report["rows"] if sharpness == 1 or row["section"] != "updates"} == {"ok"}
+    assert bool(report["noisy_gradients"]) == (sharpness > 1)
 
 
 @pytest.mark.parity
