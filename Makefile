@@ -1,15 +1,18 @@
 # PyBullet has a wheel only for Python 3.11, so that version is preferred.
 PYTHON ?= $(shell python3.11 --version >/dev/null 2>&1 && echo python3.11 || echo python3)
 BIN := .venv/bin
-RUN := runs/quickstart
+RUN := runs/small_finetune
+REPORT := $(RUN)/report-$(shell date +%Y%m%d-%H%M%S)
+EVALUATE := $(BIN)/rigidformer-jax evaluate --data $(RUN)-data --split validation
 
 .PHONY: quickstart test lint
 
 quickstart: .venv/installed
 	$(BIN)/rigidformer-jax prepare --dataset movi_a --source procedural --limit-per-split 24 --out $(RUN)-data
-	$(BIN)/rigidformer-jax train --config configs/quickstart.py --config.data.dir=$(RUN)-data --workdir $(RUN)
-	$(BIN)/rigidformer-jax evaluate --weights $(RUN) --data $(RUN)-data --split validation --viewer \
-		--out $(RUN)/report-$$(date +%Y%m%d-%H%M%S)
+	$(BIN)/rigidformer-jax train --config configs/small_finetune.py --config.data.dir=$(RUN)-data --workdir $(RUN)
+	$(EVALUATE) --weights small --out $(REPORT)-before
+	$(EVALUATE) --weights $(RUN) --viewer --out $(REPORT)
+	@echo "That was the bundled small, before and after a brief fine-tune. Open $(REPORT)/rollout.html to see it move."
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)

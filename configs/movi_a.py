@@ -41,6 +41,7 @@ def get_config() -> ConfigDict:
     training.epochs = 300
     training.updates_per_epoch = 0  # With 0, an epoch shows each scene once for each window that it has.
     training.teacher_forcing = True  # Each step starts from the true frames, and not from the network's own.
+    training.freeze_statistics = False  # With True, BatchNorm keeps the statistics that it has: for fine-tuning.
     training.precision = "bfloat16"
     training.dropout = 0.1
     training.ema_decay = 0.9999  # of the moving average of the weights, once it has ramped up

@@ -41,9 +41,10 @@ def get_config() -> ConfigDict:
 
     config.training = training = ConfigDict()
     training.batch_size = 256  # windows, over all devices and hosts
-    training.epochs = 5
-    training.updates_per_epoch = 2000
+    training.epochs = 1
+    training.updates_per_epoch = 5000
     training.teacher_forcing = True  # With False and more frames, each step starts from the network's own last one.
+    training.freeze_statistics = False  # With True, BatchNorm keeps the statistics that it has: for fine-tuning.
     training.precision = "bfloat16"
     training.dropout = 0.0
     training.ema_decay = 0.999  # of the moving average of the weights, once it has ramped up
@@ -60,7 +61,7 @@ def get_config() -> ConfigDict:
 
     config.run = run = ConfigDict()  # These may change when a run continues.
     run.log_every = 100  # updates
-    run.checkpoint_every = 2000  # updates
+    run.checkpoint_every = 2500  # updates
     run.keep_checkpoints = 3
     run.validate_every_epochs = 1  # 0 for never
     return config

@@ -1,4 +1,4 @@
-"""The fast recipe on MOVi-B: `movi_a_fast.py`, with these changes."""
+"""The fast recipe on MOVi-B: `movi_a_fast.py`, with another dataset."""
 
 from ml_collections import ConfigDict
 
@@ -9,5 +9,4 @@ def get_config() -> ConfigDict:
     config = presets.movi_a_fast()
     config.name = "movi_b_fast"
     config.data.name = "movi_b"
-    config.training.epochs = 3  # Its bodies have eight times the points, so an update takes longer.
     return config

@@ -11,4 +11,6 @@ def get_config() -> ConfigDict:
     config.model.update(token_width=128, heads=2, point_width=128, anchor_width=64, feedforward_width=320)
     config.data.name = "movi_a,movi_b,movi_sphere"
     config.windows.dataset_weights = (0.4, 0.35, 0.25)
+    config.training.updates_per_epoch = 20000  # The bundled weights are those of --stop-after 15978.
+    config.run.update(checkpoint_every=5000, validate_every_epochs=0)
     return config

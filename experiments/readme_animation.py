@@ -1,6 +1,6 @@
 """Makes the README's animation from what `demo` wrote. It needs the video extra.
 
-rigidformer-jax demo --engine pybullet --out outputs/readme
+rigidformer-jax demo --weights small --engine pybullet --out outputs/readme
 python experiments/readme_animation.py outputs/readme
 """
 

@@ -10,7 +10,7 @@ from rigidformer_jax.files import refuse_existing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_weights(parser, names="name, such as free-flight")
+    add_weights(parser, names="name, such as small or free-flight")
     parser.add_argument("--data", type=Path, required=True, help="folder that `prepare` or `import` wrote")
     parser.add_argument("--dataset", help="which dataset, if the folder holds several")
     parser.add_argument("--split", choices=("validation", "test"), required=True)

@@ -52,7 +52,12 @@ _RANGES = {
     "optimizer.clip_norm": (1e-30, math.inf),
 }
 # What only the paper's network can use, and the value that asks for nothing.
-_RELEASED_ONLY = {"parametrisation": "standard", "training.dropout": 0, "optimizer.fusion_multiplier": 1}
+_RELEASED_ONLY = {
+    "parametrisation": "standard",
+    "training.dropout": 0,
+    "training.freeze_statistics": False,
+    "optimizer.fusion_multiplier": 1,
+}
 
 
 def flat(config: ConfigDict) -> dict[str, Any]:
@@ -115,6 +120,7 @@ def make_trainer(config: ConfigDict, *, updates_per_epoch: int, frame_rate: floa
         optimizer=optimizer(**settings, epochs=training.epochs, updates_per_epoch=updates_per_epoch),
         parametrisation=chosen("parametrisation", config.parametrisation)(frame_rate),
         teacher_forcing=training.teacher_forcing,
+        freeze_statistics=training.freeze_statistics,
         ema_decay=training.ema_decay,
         precision=resolve(training.precision),
         dropout_rate=training.dropout,

@@ -49,7 +49,8 @@ def read_record(path: Path) -> dict[str, Any]:
 def _upgraded(record: dict[str, Any]) -> dict[str, Any]:
     """A record of version 0.1.0, with the settings that its run really had."""
     config = flatten_dict(record["config"] | {"model": record["model"]}, sep=".")
-    config |= _IMPLIED[config["model.kind"]] | {"parametrisation": "standard", "training.teacher_forcing": True}
+    config |= _IMPLIED[config["model.kind"]]
+    config |= {"parametrisation": "standard", "training.teacher_forcing": True, "training.freeze_statistics": False}
     if config["data.dir"]:
         config["data.limit"] = 0
     return record | {"config": unflatten_dict(config, sep=".")}

@@ -49,6 +49,7 @@ class Trainer:
     optimizer: Optimizer
     parametrisation: Standard
     teacher_forcing: bool
+    freeze_statistics: bool
     ema_decay: float
     precision: Precision
     dropout_rate: float
@@ -74,7 +75,7 @@ class Trainer:
         inputs = frames[:-1] if self.teacher_forcing else self._rolled_out(state.weights, bodies, frames)
 
         def objective(parameters: Tensors) -> tuple[Array, tuple[Metrics, Tensors]]:
-            mode = Mode(self.precision, True, axis, self.dropout_rate, seed)
+            mode = Mode(self.precision, not self.freeze_statistics, axis, self.dropout_rate, seed)
             network = self.kind.of(self.network_config, state.weights | parameters)
             acceleration = network(bodies, network.context(bodies, mode), inputs[:-1], inputs[1:], mode)
             if not self.teacher_forcing:

@@ -139,3 +139,18 @@ def test_each_network_takes_the_others_recipe(preset, choices, tmp_path):
     state, metrics = jax.eval_shape(trainer.update, trainer.state_shapes, windows)
     assert jax.tree.map(np.shape, state) == jax.tree.map(np.shape, trainer.state_shapes)
     assert ("position_rigid" in metrics) == ("loss=huber" in choices)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_frozen_statistics_are_not_measured(frozen):
+    config = presets.tiny()
+    config.training.freeze_statistics = frozen
+    trainer, windows = make_trainer(config, updates_per_epoch=1), jax.device_put(pack(as_batch(GOLDEN).scenes)[0])
+    weights = trainer.state_shapes.weights
+    traced = jax.make_jaxpr(lambda x: trainer.gradients(State(0, x, None, None, True), windows)[2])(weights).jaxpr
+    changed = {
+        name
+        for name, *pair in zip(sorted(weights), traced.invars, traced.outvars, strict=True)
+        if pair[0] is not pair[1]
+    }
+    assert changed == (set() if frozen else trainer.kind(trainer.network_config).tensors(nnx.BatchStat).keys())
