@@ -83,7 +83,9 @@ def check_starts(model: Model, scenes: Sequence[Scene], frames: slice) -> None:
     """Checks the two frames that a rollout starts from. One warning tells of all overlaps that the network accepts."""
     overlaps = []
     for index, scene in enumerate(scenes):
-        start, name = scene.cut(frames), f"scene {index}" if len(scenes) > 1 else ""
+        # Checks look at a scene's end. One that needs no cut remembers its overlap for the next rollout.
+        start = scene if frames.stop in (None, scene.num_frames) else scene.cut(frames)
+        name = f"scene {index}" if len(scenes) > 1 else ""
         with naming(name):
             model.check(start)
         if start.overlap:

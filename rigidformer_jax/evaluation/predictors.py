@@ -52,7 +52,7 @@ def check_batch(model: Model, batch: Batch, trial: Trial) -> None:
     """Names the first scene that the model refuses."""
     for recording, scene in zip(trial.recordings, batch.scenes, strict=True):
         with naming(f"scene {recording.name} at stride {trial.stride}"):
-            model.check(scene.cut(slice(-2, None)))
+            model.check(scene)
 
 
 def model_poses(model: Model, batch: Batch, trial: Trial) -> Poses:

@@ -103,7 +103,7 @@ def choose(weights: Sequence[float], uniform: Float[np.ndarray, " n"]) -> Int[np
 
 
 def check_strides(strides: Sequence[int], weights: Sequence[float]) -> None:
-    if not strides or min(strides) < 1 or len(set(strides)) < len(strides):
-        raise InputError("windows.strides must list different positive whole numbers.")
+    if not strides or min(strides) < 1:
+        raise InputError("windows.strides must list positive whole numbers.")
     if len(weights) != len(strides) or min(weights) <= 0:
         raise InputError("windows.stride_weights must have one positive weight for each of windows.strides.")

@@ -42,13 +42,14 @@ def train(
         load: reads `config.init_from`, whose widths must be the config's.
         resume: a run to continue, unless `workdir` has checkpoints of its own. It is only read.
     """
-    check_config(config)
     settings, folder = RunSettings(**config.run), RunFolder(workdir)
     with contextlib.ExitStack() as stack:
         with together():
             source = run_to_continue(folder, resume)
             done = max(source.latest.updates(), default=0)
+            # A run that has begun is held to its record instead, even where a new one could not have that recipe.
             if not done:
+                check_config(config)
                 check_warmup(config, updates_per_epoch=config.training.updates_per_epoch)
             if is_primary():
                 stack.enter_context(folder.locked())

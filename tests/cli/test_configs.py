@@ -57,7 +57,7 @@ def test_overrides_take_the_type_of_their_setting():
         ("--config.training.batch_size=True", "needs a value like 4"),
         ("--config.training.teacher_forcing=no", "needs a value like True"),
         ("--config.windows.strides=()", "needs a value like"),
-        ("--config.windows.strides=1,1,5", "different positive"),
+        ("--config.windows.strides=0,1,5", "positive whole numbers"),
         ("--config.windows.rotation_probability=50", "between 0 and 1"),
         ("--config.optimizer.fusion_multiplier=-10", "0 or more"),
         ("--config.optimizer.final_learning_rate=-1", "0 or more"),
