@@ -17,12 +17,15 @@ def from_file(path: Path) -> ConfigDict:
 
 
 # Listed, so that a user's own file in a clone's `configs/` is not taken for a preset.
-PRESETS: dict[str, Callable[[], ConfigDict]] = {
-    name: functools.partial(from_file, _FOLDER / f"{name}.py")
+FILES = {
+    name: _FOLDER / f"{name}.py"
     for name in (
         *("movi_a_fast", "movi_b_fast", "movi_sphere_fast", "small", "small_finetune"),
         *("movi_a", "movi_b", "movi_sphere", "tiny", "compact", "quickstart"),
     )
+}
+PRESETS: dict[str, Callable[[], ConfigDict]] = {
+    name: functools.partial(from_file, path) for name, path in FILES.items()
 }
 
 

@@ -14,14 +14,12 @@ from ml_collections import ConfigDict
 
 from rigidformer_jax.data.dataset import available_splits
 from rigidformer_jax.errors import InputError, naming
-from rigidformer_jax.presets import PRESETS, from_file
-from rigidformer_jax.training.recipe import chosen, flat
+from rigidformer_jax.presets import FILES, PRESETS, from_file
+from rigidformer_jax.training.recipe import SECTION_CHOICES, flat, keys_of
 from rigidformer_jax.training.run_folder import read_record
 
 Values = dict[str, Any]  # by dotted key
 
-# Each of these decides which other keys its section has.
-_SECTION_CHOICES = ("model.kind", "windows.sampler", "optimizer.factory")
 _ACCEPTED: dict[type, Any] = {int: numbers.Integral, float: numbers.Real, tuple: ()}
 
 
@@ -34,10 +32,10 @@ def read_config(
         source: a preset's name, a Python file with a `get_config()`, a run's record, or what `--print-config` wrote.
         starting_model: gives the `model` section of a config's `init_from`.
     """
-    values, stated = (flat(PRESETS[source]()), set()) if source in PRESETS else _from_file(Path(source))
+    values, stated = _from_file(FILES.get(source, Path(source)))
     flags = dict(_flags(overrides))
     # A flag that chooses anew keeps the keys that the two choices share.
-    like = _template(values | {key: flags[key] for key in _SECTION_CHOICES if key in flags})
+    like = _template(values | {key: flags[key] for key in SECTION_CHOICES if key in flags})
     values = {key: values.get(key, default) for key, default in like.items()}
     for key, text in flags.items():
         if key not in values:
@@ -65,14 +63,9 @@ def _presets() -> list[Values]:
 
 
 def _template(values: Mapping[str, Any]) -> Values:
-    """The keys of a config with these choices, each with a value from a preset."""
-    template = dict(_presets()[0])
-    for key in _SECTION_CHOICES:
-        chosen(key, values.get(key))
-        section, preset = key.split(".")[0] + ".", next(each for each in _presets() if each[key] == values[key])
-        template = {name: value for name, value in template.items() if name in preset or not name.startswith(section)}
-        template |= {name: value for name, value in preset.items() if name.startswith(section)}
-    return template
+    """The keys of a config with these choices, each with its value in the first preset that has it."""
+    keys = keys_of(values)
+    return {key: value for preset in reversed(_presets()) for key, value in preset.items() if key in keys}
 
 
 def _flags(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -1,5 +1,6 @@
 """Turns a config into the parts that decide what is learned. Each is chosen by a key, whatever the network."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +18,7 @@ from rigidformer_jax.sampling.packing import Packer, PointPacker, SolidPacker
 from rigidformer_jax.sampling.tracks import Sampler, Tracks
 from rigidformer_jax.sampling.uniform import UniformSampler, UniformSettings
 from rigidformer_jax.scene.units import FRAME_RATE
+from rigidformer_jax.training.keeper import RunSettings
 from rigidformer_jax.training.loss import anchor_losses, distance_losses
 from rigidformer_jax.training.optimizer import AdamWRecipe, MuonRecipe
 from rigidformer_jax.training.parametrisation import Scaled, Standard
@@ -33,6 +35,15 @@ CHOICES: Mapping[str, Mapping[str, Any]] = {
     },
     "optimizer.factory": {"adamw": AdamWRecipe, "muon": MuonRecipe},
 }
+
+# Each of these decides which other keys its section has.
+SECTION_CHOICES = ("model.kind", "windows.sampler", "optimizer.factory")
+_COMMON_KEYS = (
+    *("name", "seed", "init_from", *CHOICES),
+    *(f"data.{name}" for name in ("name", "dir", "source", "limit")),
+    *(f"training.{name}" for name in ("batch_size", "epochs", "updates_per_epoch", "teacher_forcing")),
+    *(f"training.{name}" for name in ("freeze_statistics", "precision", "dropout", "ema_decay", "capacities")),
+)
 
 # No number is negative or infinite. These have a narrower range.
 _SHARE = (0, 1)
@@ -68,6 +79,15 @@ def chosen(key: str, name: Any) -> Any:
     if not isinstance(name, str) or name not in CHOICES[key]:
         raise InputError(f"{key} is {name!r}, but it must be one of {', '.join(CHOICES[key])}.")
     return CHOICES[key][name]
+
+
+def keys_of(values: Mapping[str, Any]) -> set[str]:
+    """The keys that are read, in a config with the choices of these flat `values`."""
+    kind, (windows, _), optimizer = (chosen(key, values.get(key)) for key in SECTION_CHOICES)
+    sections = {"model": kind.config_type, "windows": windows, "optimizer": optimizer, "run": RunSettings}
+    own = {f"{section}.{field.name}" for section, part in sections.items() for field in dataclasses.fields(part)}
+    # An optimizer is told the run's length, from the `training` section.
+    return own.union(_COMMON_KEYS) - {"optimizer.epochs", "optimizer.updates_per_epoch"}
 
 
 def _part(config: ConfigDict, key: str) -> tuple[Any, dict[str, Any]]:

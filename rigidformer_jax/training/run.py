@@ -45,14 +45,14 @@ def train(
     settings, folder = RunSettings(**config.run), RunFolder(workdir)
     with contextlib.ExitStack() as stack:
         with together():
-            source = run_to_continue(folder, resume)
-            done = max(source.latest.updates(), default=0)
             # A run that has begun is held to its record instead, even where a new one could not have that recipe.
-            if not done:
+            if not run_to_continue(folder, resume).latest.updates():
                 check_config(config)
                 check_warmup(config, updates_per_epoch=config.training.updates_per_epoch)
             if is_primary():
                 stack.enter_context(folder.locked())
+            source = run_to_continue(folder, resume)
+            done = max(source.latest.updates(), default=0)
             for each in (folder, source):
                 each.check({"config": config.to_dict()})
             initial = load(config.init_from) if config.init_from and not done else None

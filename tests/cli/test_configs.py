@@ -161,3 +161,13 @@ def test_starting_weights_replace_a_presets_widths_but_not_the_users(tmp_path):
     (tmp_path / "mine.py").write_text((ROOT / "configs/tiny.py").read_text().replace("width=40", "width=44"))
     with pytest.raises(InputError, match="but this config asks for"):
         read_config(str(tmp_path / "mine.py"), tuning, starting_model)
+
+
+def test_a_misspelt_key_is_refused_in_a_preset_that_the_user_edited_too(tmp_path, monkeypatch):
+    text = presets.FILES["movi_a_fast"].read_text().replace("    return", "    training.epoch = 3\n    return")
+    (tmp_path / "edited.py").write_text(text)
+    monkeypatch.setitem(presets.FILES, "movi_a_fast", tmp_path / "edited.py")
+    edited = flat(presets.from_file(tmp_path / "edited.py"))
+    monkeypatch.setattr("rigidformer_jax.cli.configs._presets", lambda: [edited])
+    with pytest.raises(InputError, match="there is no setting training.epoch"):
+        read_config("movi_a_fast", [])
