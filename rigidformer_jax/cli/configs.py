@@ -86,7 +86,8 @@ def _from_file(path: Path) -> tuple[Values, set[str]]:
     """A file's values, and the keys of those that are its own. A Python file has the others from a preset."""
     if not path.is_file():
         raise InputError(f"{path} is neither a file nor one of the presets {', '.join(PRESETS)}.")
-    given = _from_json(path) if path.suffix == ".json" else _from_python(path)
+    is_json = path.suffix.lower() == ".json"
+    given = _from_json(path) if is_json else _from_python(path)
     with naming(path):
         like = _template(given)
         # A misspelt key would otherwise be a new one that nothing reads.
@@ -95,7 +96,7 @@ def _from_file(path: Path) -> tuple[Values, set[str]]:
         if missing := sorted(like.keys() - given.keys()):
             raise InputError(f"the config lacks {missing[0]}. `--print-config` shows a whole one.")
         values = {key: _typed(value, like=like[key], key=key) for key, value in given.items()}
-    if path.suffix == ".json":
+    if is_json:
         return values, set(values)
 
     def inherited(prefix: str) -> bool:

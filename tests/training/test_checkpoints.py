@@ -10,6 +10,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import rigidformer_jax as rf
+from rigidformer_jax import presets
 from rigidformer_jax import InputError
 from rigidformer_jax.cli.main import main
 from rigidformer_jax.model.trained import settings_of
@@ -179,9 +180,9 @@ def test_the_log_keeps_lines_that_it_cannot_read(tmp_path):
 def finished(tmp_path_factory):
     """A run whose weights at an update are the bundled ones plus that number. Its best is of update 1."""
     run, network = RunFolder(tmp_path_factory.mktemp("run")), rf.load("compact").network
-    config = {"windows": {"strides": [5]}, "init_from": ""}
+    config = presets.compact().to_dict()
     description = {"format_version": 1, "config": config, "model": settings_of(network), "scope": "cubes"}
-    (run.path / "config.json").write_text(json.dumps(description | {"frame_rate": 240}))
+    (run.path / "config.json").write_text(json.dumps(description | {"dataset": {}, "frame_rate": 240}))
     for checkpoints, update in ((run.best, 1), (run.latest, 2), (run.latest, 3)):
         tensors = {name: np.asarray(x) + update for name, x in network.tensors().items()}
         checkpoints.save(update, {"ema": tensors}, {"score": 1})
