@@ -10,8 +10,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import rigidformer_jax as rf
-from rigidformer_jax import presets
-from rigidformer_jax import InputError
+from rigidformer_jax import InputError, presets
 from rigidformer_jax.cli.main import main
 from rigidformer_jax.model.trained import settings_of
 from rigidformer_jax.training.checkpoints import Checkpoints, Damaged
