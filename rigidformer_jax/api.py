@@ -43,7 +43,7 @@ def _find(source: PathLike, weights: Literal["ema", "raw"] | None) -> Model:
     if path.suffix in (".pth", ".pt"):
         from porting.cache import converted
 
-        return load_weights(converted(path, weights))
+        return converted(path, weights).model
     if weights is not None:
         raise InputError(f"{source} holds one set of weights, so there is no choice of {weights!r}.")
     return load_weights(path)

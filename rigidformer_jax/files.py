@@ -50,6 +50,13 @@ def refuse_existing(path: PathLike) -> None:
         raise InputError(f"{path} already exists and is never overwritten. Choose another name.")
 
 
+def check_new_file(path: PathLike) -> None:
+    """As `refuse_existing`, but an empty folder cannot stand for a file."""
+    if Path(path).is_dir():
+        raise InputError(f"{path} is a folder. Name a new file.")
+    refuse_existing(path)
+
+
 @contextlib.contextmanager
 def atomic(path: PathLike, *, replace: bool = False) -> Iterator[Path]:
     """Yields a scratch path for a file or folder, and moves it to `path` if the block succeeds."""

@@ -38,7 +38,7 @@ def save_weights(model: Model, path: PathLike) -> None:
 
 def load_weights(path: PathLike) -> Model:
     with naming(path):
-        about, tensors = read_verified(path)
+        about, tensors = _read_verified(path)
         try:
             check_format_version(about["format_version"], FORMAT_VERSION)
             kind, config = read_settings(about["model"])
@@ -59,7 +59,7 @@ def load_weights(path: PathLike) -> Model:
         return Model(kind.of(config, jax.device_put(tensors)), *trained_for, view=view)
 
 
-def read_verified(path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def _read_verified(path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """A file's metadata and tensors. They must match its checksum, if it has one."""
     try:
         with safetensors.safe_open(path, framework="numpy") as file:

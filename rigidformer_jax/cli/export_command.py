@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rigidformer_jax.data.terminal import say
 from rigidformer_jax.errors import InputError
-from rigidformer_jax.files import refuse_existing
+from rigidformer_jax.files import check_new_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,9 +29,7 @@ def run(args: argparse.Namespace) -> None:
 
     if args.out.suffix != ".safetensors":
         raise InputError(f"{args.out} must end in .safetensors. `convert` makes a .pth file from that.")
-    if args.out.is_dir():
-        raise InputError(f"{args.out} is a folder, but --out names the file to write.")
-    refuse_existing(args.out)
+    check_new_file(args.out)
     model = read_model(args.folder, args.weights, args.checkpoint)
     save_weights(model, args.out)
     say(f"wrote {args.out}: {model.source}")

@@ -2,13 +2,12 @@
 
 import argparse
 import contextlib
-import os
 from pathlib import Path
 
 from rigidformer_jax.cli.options import add_weights
 from rigidformer_jax.data.terminal import say
 from rigidformer_jax.errors import InputError, naming
-from rigidformer_jax.files import atomic
+from rigidformer_jax.files import atomic, check_new_file
 
 FORMAT_VERSION = 1
 
@@ -67,10 +66,7 @@ def _predict(args: argparse.Namespace, out: Path, viewer: Path | None) -> tuple[
 
 def _check_outputs(args: argparse.Namespace) -> None:
     for path in filter(None, (args.out, args.viewer)):
-        if path.is_dir():
-            raise InputError(f"{path} is a folder. Name a new file.")
-        if os.path.lexists(path):
-            raise InputError(f"{path} already exists and is never overwritten. Choose another name.")
+        check_new_file(path)
     if args.viewer:
         out, viewer = args.out.resolve(), args.viewer.resolve()
         if viewer.is_relative_to(out) or out.is_relative_to(viewer):

@@ -11,7 +11,8 @@ import optax
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from rigidformer_jax.dynamics.step import step
+from rigidformer_jax.dynamics.step import place_points
+from rigidformer_jax.dynamics.unroll import scan
 from rigidformer_jax.model.mode import Mode
 from rigidformer_jax.model.network import Network, Tensors
 from rigidformer_jax.model.precision import Precision
@@ -92,16 +93,9 @@ class Trainer:
         self, weights: Tensors, bodies: Bodies, frames: Float[Array, "T+2 K P 3"]
     ) -> Float[Array, "T+1 K P 3"]:
         """The first two frames, and the network's own after them."""
-        network, mode = self.kind.of(self.network_config, weights), Mode(self.precision)
-        context = network.context(bodies, mode)
-
-        def advance(pair: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
-            points = step(network, bodies, context, *pair, mode).points
-            return (pair[1], points), points[0]
-
-        return jnp.concatenate(
-            [frames[:2], jax.lax.scan(advance, (frames[:1], frames[1:2]), length=len(frames) - 3)[1]]
-        )
+        network = self.kind.of(self.network_config, weights)
+        _, path = scan(network, bodies, frames[:2], steps=len(frames) - 3, precision=self.precision)
+        return jnp.concatenate([frames[:2], place_points(bodies, path.pose)])
 
     def update(self, state: State, windows: Windows, axis: str | None = None) -> tuple[State, Metrics]:
         gradients, losses, weights = self.gradients(state, windows, axis)

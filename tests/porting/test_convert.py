@@ -101,8 +101,8 @@ def test_a_file_is_converted_once_by_its_content(content, save, tmp_path, monkey
     monkeypatch.setattr(cache, "read_checkpoint", lambda *args: reads.append(args) or read(*args))
     path = save(content)
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        (first,) = set(pool.map(cache.converted, [path] * 4))
-    assert cache.converted(shutil.copy(path, tmp_path / "copy.pth")) == first
+        (first,) = {each.file for each in pool.map(cache.converted, [path] * 4)}
+    assert cache.converted(shutil.copy(path, tmp_path / "copy.pth")).file == first
     assert len(reads) == 1
 
     averaged = content["model_state_dict"] | {"avp.log_sigma": torch.tensor(7.0)}
@@ -126,9 +126,9 @@ def test_a_file_that_changes_meanwhile_is_not_cached(content, save, tmp_path, mo
 def test_a_damaged_conversion_is_made_anew(content, save, tmp_path, monkeypatch, damage):
     monkeypatch.setenv("RIGIDFORMER_CACHE", str(tmp_path / "cache"))
     path = save(content)
-    whole = cache.converted(path).read_bytes()
-    cache.converted(path).write_bytes(damage(whole))
-    assert cache.converted(path).read_bytes() == whole
+    whole = cache.converted(path).file.read_bytes()
+    cache.converted(path).file.write_bytes(damage(whole))
+    assert cache.converted(path).file.read_bytes() == whole
 
 
 @pytest.mark.parametrize(
