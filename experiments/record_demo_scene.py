@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rigidformer_jax.data.recording_files import FORMAT_VERSION
+from rigidformer_jax.data.importing.npz import FORMAT_VERSION
 from rigidformer_jax.data.tables import PROPERTIES
 from rigidformer_jax.demo.scenes import RECORDED, thrown_scene
 from rigidformer_jax.engines.bullet_run import simulate

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from porting.checkpoint import Choice, read_checkpoint
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import PathLike, cache_dir, file_lock, sha256
-from rigidformer_jax.model.trained import Model
-from rigidformer_jax.weights import load_weights, save_weights
+from rigidformer_jax.networks.model import Model
+from rigidformer_jax.networks.weights import load_weights, save_weights
 
 # Raise this when the same `.pth` file gives another result, so that it is converted anew.
 _VERSION = 2

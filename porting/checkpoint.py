@@ -15,8 +15,8 @@ from porting.settings import author_config, read_config, read_view
 from porting.state import dead_state, network_of, state_of
 from rigidformer_jax.errors import InputError, naming, require
 from rigidformer_jax.files import PathLike, atomic, sha256
-from rigidformer_jax.model.released import RigidFormer
-from rigidformer_jax.model.trained import Model
+from rigidformer_jax.networks.model import Model
+from rigidformer_jax.networks.rigidformer.network import RigidFormer
 
 Choice = Literal["ema", "raw"] | None
 

@@ -8,8 +8,8 @@ from porting.checkpoint import AUTHOR_FRAME_RATE, SUFFIXES, Choice, as_checkpoin
 from rigidformer_jax.api import load
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.files import PathLike, refuse_existing
-from rigidformer_jax.model.trained import Model
-from rigidformer_jax.weights import save_weights
+from rigidformer_jax.networks.model import Model
+from rigidformer_jax.networks.weights import save_weights
 
 
 def convert(source: PathLike, target: PathLike, weights: Choice = None) -> None:

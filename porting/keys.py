@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from rigidformer_jax.errors import InputError
-from rigidformer_jax.model.config import LAYERS, LEVELS, SCALES, NetworkConfig
-from rigidformer_jax.model.released import RigidFormer
+from rigidformer_jax.networks.rigidformer.config import LAYERS, LEVELS, SCALES, NetworkConfig
+from rigidformer_jax.networks.rigidformer.network import RigidFormer
 
 Form = Literal["same", "linear", "conv", "batched"]
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rigidformer_jax.errors import InputError
-from rigidformer_jax.model.config import LAYERS, LEVELS, REGISTERS, NetworkConfig
-from rigidformer_jax.model.trained import View
+from rigidformer_jax.networks.model import View
+from rigidformer_jax.networks.rigidformer.config import LAYERS, LEVELS, REGISTERS, NetworkConfig
 
 # The value that we implement, and the one that the author's code takes when the key is absent.
 _REQUIRED: dict[str, tuple[Any, Any]] = {

@@ -9,14 +9,14 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from rigidformer_jax.dynamics.step import step
-from rigidformer_jax.model.config import LAYERS, REGISTERS, SCALES
-from rigidformer_jax.model.mode import Mode
-from rigidformer_jax.model.precision import Precision
-from rigidformer_jax.model.released import RigidFormer
+from rigidformer_jax.networks.mode import Mode
+from rigidformer_jax.networks.precision import Precision
+from rigidformer_jax.networks.rigidformer.config import LAYERS, REGISTERS, SCALES
+from rigidformer_jax.networks.rigidformer.network import RigidFormer
 from rigidformer_jax.scene.batch import Batch, as_batch
-from rigidformer_jax.scene.capacity import Capacity
-from rigidformer_jax.scene.packed import PackedFrames, origin_of, pack, slots_by_scene
-from rigidformer_jax.scene.placement import Placement
+from rigidformer_jax.world.capacity import Capacity
+from rigidformer_jax.world.packed import PackedFrames, origin_of, pack, slots_by_scene
+from rigidformer_jax.world.placement import Placement
 
 _PER_POINT = ("features", "vertex_features", "positions")
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from porting.keys import to_ours, to_theirs
 from rigidformer_jax.errors import InputError
-from rigidformer_jax.model.config import LAYERS, NetworkConfig
-from rigidformer_jax.model.released import RigidFormer
+from rigidformer_jax.networks.rigidformer.config import LAYERS, NetworkConfig
+from rigidformer_jax.networks.rigidformer.network import RigidFormer
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -8,8 +8,8 @@ import numpy as np
 from porting.checkpoint import AUTHOR_FRAME_RATE, Checkpoint
 from porting.settings import author_config
 from porting.state import network_of, state_shapes
-from rigidformer_jax.model.config import NetworkConfig
-from rigidformer_jax.model.trained import Model
+from rigidformer_jax.networks.model import Model
+from rigidformer_jax.networks.rigidformer.config import NetworkConfig
 
 SIZES = {"released": NetworkConfig(), "small": NetworkConfig(48, 2, 3, 40, 20, 120)}
 _STRIDES = (1, 5, 10)

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from rigidformer_jax.dynamics.pure import Start, pure_rollout
     from rigidformer_jax.dynamics.rollout import rollout
     from rigidformer_jax.errors import InputError
-    from rigidformer_jax.model.trained import Model
+    from rigidformer_jax.networks.model import Model
     from rigidformer_jax.scene.scene import Scene
     from rigidformer_jax.viewing.rollouts import write_viewer
 
@@ -17,7 +17,7 @@ __all__ = ["InputError", "Model", "Scene", "Start", "load", "open_dataset", "pur
 
 _MODULES = {
     "InputError": "errors",
-    "Model": "model.trained",
+    "Model": "networks.model",
     "Scene": "scene.scene",
     "Start": "dynamics.pure",
     "load": "api",

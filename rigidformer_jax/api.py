@@ -6,9 +6,9 @@ from typing import Literal
 
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import PathLike
-from rigidformer_jax.model.precision import Precision, resolve
-from rigidformer_jax.model.trained import Model
-from rigidformer_jax.weights import load_weights
+from rigidformer_jax.networks.model import Model
+from rigidformer_jax.networks.precision import Precision, resolve
+from rigidformer_jax.networks.weights import load_weights
 
 BUNDLED = ("small", "compact")
 OFFICIAL = ("movi_a", "movi_b", "movi_sphere")
@@ -30,7 +30,7 @@ def _find(source: PathLike, weights: Literal["ema", "raw"] | None) -> Model:
     if source in BUNDLED:
         source = Path(__file__).parent / "bundled" / f"{source}.safetensors"
     if source in OFFICIAL:
-        from rigidformer_jax.data.hub import fetch_weights
+        from rigidformer_jax.data.sources.hub import fetch_weights
 
         source = fetch_weights(str(source))
     path = Path(source)

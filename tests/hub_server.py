@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 
 from huggingface_hub import constants
 
-from rigidformer_jax.data import hub
+from rigidformer_jax.data.sources import hub
 
 
 class HubServer(http.server.ThreadingHTTPServer):

@@ -9,8 +9,8 @@ import sys
 import numpy as np
 import pytest
 
-from rigidformer_jax.data.simulation import simulate_dataset
-from rigidformer_jax.weights import save_weights
+from rigidformer_jax.data.sources.simulation import simulate_dataset
+from rigidformer_jax.networks.weights import save_weights
 from tests import golden, hub_server
 from tests.models import converted, write_pth
 from tests.programs import ROOT

@@ -5,20 +5,9 @@ from tests import programs
 
 # A module imports only from its own layer and from those before it.
 LAYERS = [
-    *(
-        "errors",
-        "files",
-        "jax_fixes",
-        "geometry",
-        "scene",
-        "model",
-        "dynamics",
-        "engines",
-        "data",
-        "sampling",
-        "weights",
-    ),
-    *("evaluation", "training", "viewing", "presets", "api", "demo", "cli", "train", "__main__", "__init__"),
+    *("errors", "files", "terminal", "jax_fixes", "backend", "geometry", "physics", "scene", "world", "networks"),
+    *("dynamics", "engines", "data", "evaluation", "training", "viewing", "presets", "api", "demo", "cli"),
+    *("train", "__main__", "__init__"),
 ]
 
 

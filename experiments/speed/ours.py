@@ -15,8 +15,8 @@ from experiments.speed.workloads import WARMUP, Workload
 from rigidformer_jax import presets
 from rigidformer_jax.dynamics.unroll import scan
 from rigidformer_jax.evaluation.report import evaluate
-from rigidformer_jax.model.precision import Precision
-from rigidformer_jax.training.feed import Feed
+from rigidformer_jax.networks.precision import Precision
+from rigidformer_jax.training.prefetcher import Prefetcher
 from rigidformer_jax.training.run import train
 
 # In metres per frame squared, for all but a thousandth of the entries. Those may hang on a tie between nearest points.
@@ -79,11 +79,11 @@ def update_time(preset: str, dataset: str, windows: int, data: Path, turn: Turn)
     config.training.update(batch_size=windows, updates_per_epoch=1000)
     config.run.log_every = _SETTLING
 
-    def wait_for_turn(feed: Feed) -> None:
+    def wait_for_turn(feed: Prefetcher) -> None:
         feed.compile_ahead()
         turn()
 
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Feed, "wait_until_ready", wait_for_turn):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Prefetcher, "wait_until_ready", wait_for_turn):
         train(config, Path(folder), load=rf.load, stop_after=_SETTLING + _TIMED)
         lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
     return {"ms": 1e3 * statistics.fmean(line["seconds_per_update"] for line in lines[1:])} | _memory()

@@ -10,9 +10,9 @@ from scipy.spatial.transform import Rotation
 import rigidformer_jax as rf
 from porting.synthetic import synthetic_checkpoint
 from rigidformer_jax.geometry.mesh import Mesh
-from rigidformer_jax.model.config import NetworkConfig
+from rigidformer_jax.networks.rigidformer.config import NetworkConfig
+from rigidformer_jax.networks.weights import save_weights
 from rigidformer_jax.scene.batch import as_batch
-from rigidformer_jax.weights import save_weights
 
 WARMUP = 4
 

@@ -16,14 +16,13 @@ from porting.parity.scenes import Fields, author_fields, made_scenes
 from porting.parity.theirs import run_theirs
 from porting.synthetic import SIZES, synthetic_checkpoint
 from rigidformer_jax import api
-from rigidformer_jax.data.hub import fetch_weights
+from rigidformer_jax.data.sources.hub import fetch_weights
 from rigidformer_jax.errors import naming
 from rigidformer_jax.files import PathLike, sha256
-from rigidformer_jax.model.released import RigidFormer
-from rigidformer_jax.model.trained import Model
-from rigidformer_jax.scene.archive import read_npz
+from rigidformer_jax.networks.model import Model
+from rigidformer_jax.networks.rigidformer.network import RigidFormer
 from rigidformer_jax.scene.batch import as_batch
-from rigidformer_jax.scene.limits import check_limit
+from rigidformer_jax.scene.checks import check_limit, read_npz
 
 FORMAT_VERSION = 1
 _PACKAGES = ("rigidformer-jax", "jax", "torch", "roma")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rigidformer_jax.errors import require
-from rigidformer_jax.model.config import LAYERS, REGISTERS, SCALES
+from rigidformer_jax.networks.rigidformer.config import LAYERS, REGISTERS, SCALES
 
 torch = require("torch", extra="porting")
 

@@ -16,15 +16,15 @@ from porting.stages import padded_points, teacher_forced
 from rigidformer_jax import presets
 from rigidformer_jax.dynamics.trajectory import Trajectory
 from rigidformer_jax.dynamics.unroll import unroll
-from rigidformer_jax.model.features import point_features
-from rigidformer_jax.model.folding import fold
-from rigidformer_jax.model.mode import Mode
-from rigidformer_jax.model.released import RigidFormer
-from rigidformer_jax.model.trained import settings_of
+from rigidformer_jax.networks.folding import fold
+from rigidformer_jax.networks.mode import Mode
+from rigidformer_jax.networks.model import settings_of
+from rigidformer_jax.networks.rigidformer.features import point_features
+from rigidformer_jax.networks.rigidformer.network import RigidFormer
 from rigidformer_jax.scene.batch import Batch, as_batch
-from rigidformer_jax.scene.packed import Bodies, pack, slots_by_scene
 from rigidformer_jax.training.recipe import make_trainer
 from rigidformer_jax.training.update import Optimizer, Trainer
+from rigidformer_jax.world.packed import Bodies, pack, slots_by_scene
 
 
 def run_ours(network: RigidFormer, fields: Fields) -> tuple[Results, Choices, Choices]:

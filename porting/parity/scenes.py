@@ -12,9 +12,9 @@ from rigidformer_jax.errors import InputError
 from rigidformer_jax.scene.batch import as_batch
 from rigidformer_jax.scene.body import Body
 from rigidformer_jax.scene.checks import ANCHORS
-from rigidformer_jax.scene.packed import origin_of
+from rigidformer_jax.scene.environment import GRAVITY
 from rigidformer_jax.scene.scene import Scene
-from rigidformer_jax.scene.units import GRAVITY
+from rigidformer_jax.world.packed import origin_of
 
 Fields = dict[str, np.ndarray]
 

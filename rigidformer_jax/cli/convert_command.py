@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from rigidformer_jax.data.terminal import say
+from rigidformer_jax.terminal import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

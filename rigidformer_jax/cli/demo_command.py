@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rigidformer_jax.cli.options import add_weights
-from rigidformer_jax.data.terminal import say
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import atomic, refuse_existing
+from rigidformer_jax.terminal import say
 
 if TYPE_CHECKING:
     from rigidformer_jax.demo.scenes import DemoScene
@@ -76,9 +76,9 @@ def _unused(path: Path) -> Path:
 
 def _scene(args: argparse.Namespace, *, has_engine: bool) -> "DemoScene":
     from rigidformer_jax.data.dataset import open_dataset
-    from rigidformer_jax.data.terminal import notify
     from rigidformer_jax.demo.engines import INSTALL
     from rigidformer_jax.demo.scenes import dataset_scene, recorded_scene, thrown_anew, thrown_scene
+    from rigidformer_jax.terminal import notify
 
     for option in ("dataset", "split", "scene", "objects"):
         if args.data is None and getattr(args, option) is not None:

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from rigidformer_jax.cli.options import add_weights
-from rigidformer_jax.data.terminal import say
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import refuse_existing
+from rigidformer_jax.terminal import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

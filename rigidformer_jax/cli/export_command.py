@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from rigidformer_jax.data.terminal import say
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import check_new_file
+from rigidformer_jax.terminal import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,8 +24,8 @@ def _checkpoint(text: str) -> str | int:
 
 
 def run(args: argparse.Namespace) -> None:
+    from rigidformer_jax.networks.weights import save_weights
     from rigidformer_jax.training.export import read_model
-    from rigidformer_jax.weights import save_weights
 
     if args.out.suffix != ".safetensors":
         raise InputError(f"{args.out} must end in .safetensors. `convert` makes a .pth file from that.")

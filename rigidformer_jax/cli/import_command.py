@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from rigidformer_jax.data.splits import SPLITS
-from rigidformer_jax.data.terminal import say
+from rigidformer_jax.terminal import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from rigidformer_jax.data.importing import import_dataset
+    from rigidformer_jax.data.importing.importer import import_dataset
     from rigidformer_jax.data.manifest import Manifest
 
     import_dataset(

@@ -8,9 +8,9 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from rigidformer_jax.data.terminal import notify, printable
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import cache_dir
+from rigidformer_jax.terminal import notify, printable
 
 COMMANDS = {
     "train": "train a model, or continue a run",

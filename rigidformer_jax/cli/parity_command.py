@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rigidformer_jax.data.terminal import say
 from rigidformer_jax.files import atomic, refuse_existing
+from rigidformer_jax.terminal import say
 
 _TITLES = {
     "stages": "one step from the true frames",

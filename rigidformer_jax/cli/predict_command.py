@@ -5,9 +5,9 @@ import contextlib
 from pathlib import Path
 
 from rigidformer_jax.cli.options import add_weights
-from rigidformer_jax.data.terminal import say
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.files import atomic, check_new_file
+from rigidformer_jax.terminal import say
 
 FORMAT_VERSION = 1
 
@@ -37,8 +37,8 @@ def _predict(args: argparse.Namespace, out: Path, viewer: Path | None) -> tuple[
     from rigidformer_jax.api import load
     from rigidformer_jax.dynamics.rollout import rollout
     from rigidformer_jax.dynamics.trajectory import check_points_fit
-    from rigidformer_jax.scene.archive import read_npz
     from rigidformer_jax.scene.batch import as_batch
+    from rigidformer_jax.scene.checks import read_npz
 
     fields = read_npz(args.scene)
     with naming(args.scene):

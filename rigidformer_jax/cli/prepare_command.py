@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from rigidformer_jax.data.terminal import say
 from rigidformer_jax.errors import InputError
+from rigidformer_jax.terminal import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from rigidformer_jax.data.hub import fetch_weights
     from rigidformer_jax.data.manifest import Manifest
+    from rigidformer_jax.data.sources.hub import fetch_weights
     from rigidformer_jax.engines import varied
     from rigidformer_jax.engines.kubasic import WHERE_TO_GET
 
@@ -50,9 +50,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _prepare_data(args: argparse.Namespace) -> None:
-    from rigidformer_jax.data.hub import UnavailableError, download_dataset
-    from rigidformer_jax.data.simulation import simulate_dataset
-    from rigidformer_jax.data.sources import offline_advice
+    from rigidformer_jax.data.sources.fetch import offline_advice
+    from rigidformer_jax.data.sources.hub import UnavailableError, download_dataset
+    from rigidformer_jax.data.sources.simulation import simulate_dataset
 
     limit = args.limit_per_split
     if args.source != "hub":

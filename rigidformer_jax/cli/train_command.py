@@ -5,8 +5,8 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from rigidformer_jax.data.terminal import notify, say
 from rigidformer_jax.errors import InputError
+from rigidformer_jax.terminal import notify, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
 
     from rigidformer_jax import api
     from rigidformer_jax.cli.configs import read_config
-    from rigidformer_jax.model.trained import settings_of
+    from rigidformer_jax.networks.model import settings_of
     from rigidformer_jax.training.devices import join_hosts
     from rigidformer_jax.training.recipe import check_config
     from rigidformer_jax.training.run import run_to_continue, train

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from jaxtyping import Float32, Int32
 
-from rigidformer_jax.data.terminal import with_progress
 from rigidformer_jax.data.workers import parallel_map
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.files import atomic, cache_dir
 from rigidformer_jax.geometry.farthest import farthest_point_order
 from rigidformer_jax.geometry.mesh import Mesh
+from rigidformer_jax.terminal import with_progress
 
 PointOrders = tuple[tuple[Int32[np.ndarray, " n"], ...], ...]
 

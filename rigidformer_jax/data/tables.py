@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from jaxtyping import Float32
 
-from rigidformer_jax.engines.recording import Recording, World
+from rigidformer_jax.engines.recording import Environment, Recording
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.geometry.mesh import Mesh
 
@@ -57,7 +57,7 @@ def scene_table(recordings: Sequence[Recording], split: str) -> pa.Table:
 def read_scenes(path: Path) -> list[Recording]:
     """Reads the bodies, their poses and their world, and ignores any other columns."""
     columns = ["scene", "frame_rate", "shape", *PROPERTIES, "positions", "quaternions"]
-    with _reading(path, columns, optional=World._fields) as table:
+    with _reading(path, columns, optional=Environment._fields) as table:
         return [_recording({name: table[name][row] for name in table.column_names}) for row in range(len(table))]
 
 
@@ -103,7 +103,7 @@ def _recording(row: Mapping[str, pa.Scalar]) -> Recording:
     arrays: dict[str, Any] = {key: _numbers(row[key], np.float64).reshape(len(shape)) for key in PROPERTIES}
     for key in ("positions", "quaternions"):
         arrays[key] = _numbers(row[key], np.float32).reshape(frames, len(shape), _TRACK_WIDTHS[key])
-    for key in World._fields:
+    for key in Environment._fields:
         if key in row and row[key].is_valid:
             arrays[key] = tuple(np.reshape(row[key].as_py(), 3).tolist()) if key == "gravity" else row[key].as_py()
     for key, values in arrays.items():

@@ -23,11 +23,11 @@ from rigidformer_jax.data.licences import NOTICES
 from rigidformer_jax.data.manifest import MANIFEST, SHARED_MESH_TABLE, Manifest, Origin
 from rigidformer_jax.data.splits import SEEDS, SPLITS
 from rigidformer_jax.data.tables import mesh_table, read_meshes, scene_table, write_table
-from rigidformer_jax.data.terminal import notify
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import cache_dir, file_lock, sha256
 from rigidformer_jax.geometry.mesh import Mesh
+from rigidformer_jax.terminal import notify
 
 SCENES_PER_FILE = 240
 

@@ -14,8 +14,8 @@ from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.evaluation.metrics import position_rmse
 from rigidformer_jax.evaluation.protocol import WARMUP
-from rigidformer_jax.model.trained import Model
-from rigidformer_jax.scene.limits import MAX_FRAMES, check_limit
+from rigidformer_jax.networks.model import Model
+from rigidformer_jax.scene.checks import MAX_FRAMES, check_limit
 from rigidformer_jax.scene.scene import Scene
 from rigidformer_jax.viewing.clip import MODEL, Track
 

@@ -4,11 +4,11 @@ import importlib.util
 import time
 from typing import NamedTuple
 
-from rigidformer_jax.data.terminal import notify
 from rigidformer_jax.demo.scenes import DemoScene
 from rigidformer_jax.engines import bullet, bullet_run, newton_run
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import install_line
+from rigidformer_jax.terminal import notify
 
 LABELS = {"newton": "Newton", "pybullet": "PyBullet"}
 INSTALL = f"To get one, run: {install_line('newton')}"

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from rigidformer_jax.data.tables import PROPERTIES
-from rigidformer_jax.data.terminal import notify
 from rigidformer_jax.demo.comparison import Comparison
 from rigidformer_jax.errors import install_line
 from rigidformer_jax.evaluation.protocol import WARMUP
 from rigidformer_jax.evaluation.summary import about_weights
-from rigidformer_jax.model.trained import Model
+from rigidformer_jax.networks.model import Model
+from rigidformer_jax.terminal import notify
 from rigidformer_jax.viewing.clip import Clip, sized_shapes
 from rigidformer_jax.viewing.page import write_page
 from rigidformer_jax.viewing.pictures import Pictures, write_video

@@ -9,15 +9,15 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.data.dataset import Dataset
-from rigidformer_jax.data.recording_files import read_recording
+from rigidformer_jax.data.importing.npz import read_recording
 from rigidformer_jax.data.tables import PROPERTIES
 from rigidformer_jax.engines import primitives
-from rigidformer_jax.engines.movi import MATERIALS, Body
+from rigidformer_jax.engines.movi import MATERIALS, BodySpec
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.engines.start import with_poses
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.geometry.mesh import Mesh
-from rigidformer_jax.scene.units import FRAME_RATE
+from rigidformer_jax.scene.environment import FRAME_RATE
 from rigidformer_jax.viewing.clip import sized_shapes
 
 RECORDED = Path(__file__).with_name("recorded.npz")
@@ -37,7 +37,7 @@ class DemoScene(NamedTuple):
 def thrown_scene(seed: int) -> DemoScene:
     """The first frame of six bodies, of the benchmark's kinds, that are thrown at each other. It needs no engine."""
     random = _random(seed)
-    bodies = [Body(shape, random.uniform(0.7, 1.3), MATERIALS[random.integers(2)]) for shape in _SHAPES]
+    bodies = [BodySpec(shape, random.uniform(0.7, 1.3), MATERIALS[random.integers(2)]) for shape in _SHAPES]
     recording = Recording(
         name=f"seed {seed}",
         **_throw(random, len(bodies), scale=1),

@@ -14,16 +14,15 @@ from rigidformer_jax.dynamics.rollout import check_starts
 from rigidformer_jax.dynamics.unroll import scan
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.geometry.arrays import Data
-from rigidformer_jax.geometry.pose import Pose, rotation_from_vector, times
-from rigidformer_jax.model.compact.network import Compact
-from rigidformer_jax.model.compact.scope import check_values
-from rigidformer_jax.model.folding import fold
-from rigidformer_jax.model.precision import resolve
-from rigidformer_jax.model.trained import Model
-from rigidformer_jax.scene.checks import as_array, check_finite, check_property
-from rigidformer_jax.scene.limits import MAX_FRAMES, check_limit
-from rigidformer_jax.scene.packed import PackedFrames, origin_of
+from rigidformer_jax.geometry.pose import Pose, matmul_f32, rotation_from_vector
+from rigidformer_jax.networks.compact.network import Compact
+from rigidformer_jax.networks.compact.scope import check_values
+from rigidformer_jax.networks.folding import fold
+from rigidformer_jax.networks.model import Model
+from rigidformer_jax.networks.precision import resolve
+from rigidformer_jax.scene.checks import MAX_FRAMES, as_array, check_finite, check_limit, check_property
 from rigidformer_jax.scene.scene import Scene
+from rigidformer_jax.world.packed import PackedFrames, origin_of
 
 # What can be varied, and its shape for one body.
 _VARIED = {"velocities": (3,), "angular_velocities": (3,), "mass": (), "friction": (), "restitution": ()}
@@ -143,4 +142,4 @@ def pure_rollout(model: Model, start: Start, num_steps: int) -> Poses:
     _, path = scan(fold(model.network, "highest"), bodies, frames, steps=num_steps, precision=resolve(model.precision))
     moved = Pose(path.pose.rotation[:, slot], path.pose.translation[:, slot])
     offset = pose.translation - layout.at_anchors(current)[0, slot].mean(axis=1)
-    return Poses(moved.apply(offset[:, None])[:, :, 0] + origin, times(moved.rotation, pose.rotation))
+    return Poses(moved.apply(offset[:, None])[:, :, 0] + origin, matmul_f32(moved.rotation, pose.rotation))

@@ -10,13 +10,13 @@ import numpy as np
 from rigidformer_jax.dynamics.trajectory import Trajectory
 from rigidformer_jax.dynamics.unroll import Path, unroll
 from rigidformer_jax.errors import InputError, naming
-from rigidformer_jax.model.precision import resolve
-from rigidformer_jax.model.trained import Model
+from rigidformer_jax.networks.model import Model
+from rigidformer_jax.networks.precision import resolve
 from rigidformer_jax.scene.batch import Batch, as_batch
-from rigidformer_jax.scene.capacity import Sizes
-from rigidformer_jax.scene.limits import MAX_ARRAY_BYTES, MAX_FRAMES, check_limit
-from rigidformer_jax.scene.packed import sizes_of, slots_by_scene
+from rigidformer_jax.scene.checks import MAX_ARRAY_BYTES, MAX_FRAMES, check_limit
 from rigidformer_jax.scene.scene import Scene
+from rigidformer_jax.world.capacity import Sizes
+from rigidformer_jax.world.packed import sizes_of, slots_by_scene
 
 # What one program takes on, which keeps its memory to a few GB. A larger scene runs alone.
 _MOST_TILES = 8192

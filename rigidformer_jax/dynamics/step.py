@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from rigidformer_jax.geometry.extremes import least
+from rigidformer_jax.geometry.arrays import amin
 from rigidformer_jax.geometry.kabsch import kabsch
 from rigidformer_jax.geometry.pose import UP, Pose
-from rigidformer_jax.model.mode import Mode
-from rigidformer_jax.model.network import Network
-from rigidformer_jax.scene.packed import Bodies
-from rigidformer_jax.scene.units import ALLOWED_DEPTH
+from rigidformer_jax.networks.mode import Mode
+from rigidformer_jax.networks.network import Network
+from rigidformer_jax.scene.environment import ALLOWED_DEPTH
+from rigidformer_jax.world.packed import Bodies
 
 
 class Motion(NamedTuple):
@@ -51,8 +51,8 @@ def place_points(bodies: Bodies, pose: Pose) -> Float[Array, "T K P 3"]:
 def rest_on_floor(bodies: Bodies, pose: Pose) -> Pose:
     """Raises each body that has sunk deeper than `ALLOWED_DEPTH`."""
     layout = bodies.layout
-    lowest_by_tile = least(place_points(bodies, pose)[..., 2], 2)
-    lowest = lowest_by_tile if layout.tiles_are_bodies else least(lowest_by_tile[:, layout.tiles], 2)
+    lowest_by_tile = amin(place_points(bodies, pose)[..., 2], 2)
+    lowest = lowest_by_tile if layout.tiles_are_bodies else amin(lowest_by_tile[:, layout.tiles], 2)
     # The lift becomes part of the next step's velocity, as it does in the author's rollout.
     return pose.translated(jnp.maximum(0.0, -ALLOWED_DEPTH - lowest)[..., None] * UP)
 

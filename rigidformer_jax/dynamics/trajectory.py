@@ -10,9 +10,8 @@ from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.dynamics.unroll import Path
 from rigidformer_jax.scene.batch import Batch
-from rigidformer_jax.scene.checks import ANCHORS
-from rigidformer_jax.scene.limits import MAX_ARRAY_BYTES, check_limit
-from rigidformer_jax.scene.packed import origin_of
+from rigidformer_jax.scene.checks import ANCHORS, MAX_ARRAY_BYTES, check_limit
+from rigidformer_jax.world.packed import origin_of
 
 
 def check_points_fit(batch: Batch, num_frames: int) -> None:

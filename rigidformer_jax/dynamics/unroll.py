@@ -10,10 +10,10 @@ from jaxtyping import Array, Float
 from rigidformer_jax.dynamics.step import step
 from rigidformer_jax.geometry.arrays import Data
 from rigidformer_jax.geometry.pose import Pose
-from rigidformer_jax.model.mode import Mode
-from rigidformer_jax.model.network import Network
-from rigidformer_jax.model.precision import Precision
-from rigidformer_jax.scene.packed import Bodies, PackedFrames
+from rigidformer_jax.networks.mode import Mode
+from rigidformer_jax.networks.network import Network
+from rigidformer_jax.networks.precision import Precision
+from rigidformer_jax.world.packed import Bodies, PackedFrames
 
 # Rollouts of every length run one compiled scan of this many steps, as often as they need.
 CHUNK = 16

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Float32
 
-from rigidformer_jax.engines.recording import World
+from rigidformer_jax.engines.recording import Environment
 from rigidformer_jax.errors import InputError, require
 
-_BENCHMARK = World()
+_BENCHMARK = Environment()
 # Bullet ignores this inertia, and uses that of the shape's bounding box.
 _URDF = """<robot name="body"><link name="base">
 <inertial><mass value="{mass}"/><inertia ixx="1" ixy="0" ixz="0" iyy="1" iyz="0" izz="1"/></inertial>
@@ -42,9 +42,9 @@ def import_pybullet() -> ModuleType:
 class BulletWorld:
     """A context manager. Shapes are the bytes of OBJ files, in which each `o` group is one convex part."""
 
-    def __init__(self, *, step_rate: int, world: World = _BENCHMARK) -> None:
+    def __init__(self, *, step_rate: int, environment: Environment = _BENCHMARK) -> None:
         self._pybullet = import_pybullet()
-        self._step_rate, self._world = step_rate, world
+        self._step_rate, self._environment = step_rate, environment
         self._everything: list[int] = []
         self._bodies: list[int] = []
         with _silence():
@@ -60,7 +60,7 @@ class BulletWorld:
             enableConeFriction=False,
             enableFileCaching=False,  # The cache outlives the world, and every file here is read once.
         )
-        self._call("setGravity", *world.gravity)
+        self._call("setGravity", *environment.gravity)
 
     def __enter__(self) -> "BulletWorld":
         return self
@@ -70,7 +70,9 @@ class BulletWorld:
 
     def add_floor(self, obj: bytes) -> None:
         floor = self._load(obj, size=2.0, fixed=True)
-        self._change(floor, lateralFriction=self._world.floor_friction, restitution=self._world.floor_restitution)
+        self._change(
+            floor, lateralFriction=self._environment.floor_friction, restitution=self._environment.floor_restitution
+        )
 
     def add_body(self, obj: bytes, *, size: float, mass: float, friction: float, restitution: float) -> int:
         body = self._load(obj, size=size, fixed=False)

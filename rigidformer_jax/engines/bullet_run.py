@@ -8,8 +8,8 @@ from rigidformer_jax.engines.primitives import slab
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.engines.start import STEP_RATE, convex_parts, start_velocities, with_poses
 from rigidformer_jax.errors import InputError
-from rigidformer_jax.geometry.mesh import Mesh, format_obj
-from rigidformer_jax.geometry.pieces import joined, pieces
+from rigidformer_jax.geometry.mesh import Mesh, format_obj, joined
+from rigidformer_jax.geometry.shells import pieces
 
 
 def simulate(scene: Recording, meshes: Mapping[str, Mesh], frames: int) -> Recording:
@@ -20,7 +20,7 @@ def simulate(scene: Recording, meshes: Mapping[str, Mesh], frames: int) -> Recor
     solids = {shape: joined(convex_parts(meshes, shape)) for shape in set(scene.shape)}
     objs = {shape: format_obj(mesh, groups=pieces(mesh.faces)) for shape, mesh in solids.items()}
     velocities, spins = start_velocities(scene)
-    with BulletWorld(step_rate=frame_rate * math.ceil(STEP_RATE / frame_rate), world=scene.world) as world:
+    with BulletWorld(step_rate=frame_rate * math.ceil(STEP_RATE / frame_rate), environment=scene.environment) as world:
         world.add_floor(format_obj(slab()))
         for index, shape in enumerate(scene.shape):
             body = world.add_body(

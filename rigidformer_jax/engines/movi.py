@@ -16,7 +16,7 @@ from rigidformer_jax.engines.kubasic import ASSETS, FLOOR
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.geometry.quaternions import rotation_matrix
-from rigidformer_jax.scene.units import FLOOR_FRICTION, FLOOR_RESTITUTION, FRAME_RATE
+from rigidformer_jax.scene.environment import FLOOR_FRICTION, FLOOR_RESTITUTION, FRAME_RATE
 
 NUM_FRAMES = 480
 MIN_BODIES, MAX_BODIES = 3, 10
@@ -50,7 +50,7 @@ class Material(NamedTuple):
 MATERIALS = (Material("metal", 2.7, 0.4, 0.3), Material("rubber", 1.1, 0.8, 0.7))
 
 
-class Body(NamedTuple):
+class BodySpec(NamedTuple):
     shape: str
     size: float
     material: Material
@@ -89,7 +89,7 @@ def simulate_scene(variant: Variant, objs: Mapping[str, bytes], seed: int) -> Re
     )
 
 
-def populate(world: BulletWorld, variant: Variant, objs: Mapping[str, bytes], seed: int) -> list[Body]:
+def populate(world: BulletWorld, variant: Variant, objs: Mapping[str, bytes], seed: int) -> list[BodySpec]:
     """Puts a scene's start into an empty world. Drawing needs the world, since a pose that overlaps is drawn again."""
     random = np.random.RandomState(seed)
     random.random_sample(variant.render_draws)
@@ -118,17 +118,17 @@ def populate(world: BulletWorld, variant: Variant, objs: Mapping[str, bytes], se
     return bodies
 
 
-def _draw_body(random: np.random.RandomState, variant: Variant) -> Body:
+def _draw_body(random: np.random.RandomState, variant: Variant) -> BodySpec:
     shape = variant.shapes[random.randint(len(variant.shapes))]  # With one shape this draws nothing.
     if variant.any_size:
         size, _colour = random.uniform(_SMALL, _LARGE), random.uniform()
     else:
         size, _colour = (_SMALL, _LARGE)[random.randint(2)], random.randint(8)
-    return Body(shape, size, MATERIALS[random.randint(2)])
+    return BodySpec(shape, size, MATERIALS[random.randint(2)])
 
 
 def _draw_pose(
-    random: np.random.RandomState, body: Body
+    random: np.random.RandomState, body: BodySpec
 ) -> tuple[Float32[np.ndarray, " 3"], Float32[np.ndarray, " 4"]]:
     """A uniform rotation, and a position that keeps the body's bounding box inside the spawn region."""
     share, *turns = random.random_sample(3)

@@ -96,7 +96,7 @@ def _add_colliders(builder: Any, scene: Recording, parts: Mapping[str, list[Mesh
         for shape, each in parts.items()
     }
     materials = dict(enumerate(map(_Material, scene.friction, scene.restitution)))
-    materials[_FLOOR] = _Material(scene.world.floor_friction, scene.world.floor_restitution)
+    materials[_FLOOR] = _Material(scene.environment.floor_friction, scene.environment.floor_restitution)
     copies: dict[tuple[int, _Material], list[int]] = {}
 
     def copy_of(body: int, contact: _Material) -> list[int]:

@@ -9,17 +9,17 @@ from jaxtyping import Float32, Float64
 
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.geometry.quaternions import rotation_matrix
-from rigidformer_jax.scene import units
+from rigidformer_jax.scene import environment
 
-GRAVITY = (0.0, 0.0, -units.GRAVITY)
+GRAVITY = (0.0, 0.0, -environment.GRAVITY)
 
 
-class World(NamedTuple):
+class Environment(NamedTuple):
     """What acts on a scene's bodies from outside. The defaults are the benchmark's."""
 
     gravity: tuple[float, ...] = GRAVITY
-    floor_friction: float = units.FLOOR_FRICTION
-    floor_restitution: float = units.FLOOR_RESTITUTION
+    floor_friction: float = environment.FLOOR_FRICTION
+    floor_restitution: float = environment.FLOOR_RESTITUTION
 
     def __str__(self) -> str:
         gravity = ", ".join(f"{value + 0.0:g}" for value in self.gravity)
@@ -65,9 +65,9 @@ class Recording:
         return np.stack([self.mass, self.friction, self.restitution], axis=-1)
 
     @property
-    def world(self) -> World:
+    def environment(self) -> Environment:
         """The benchmark's values stand in for those that are not known."""
-        return World(**{key: value for key in World._fields if (value := getattr(self, key)) is not None})
+        return Environment(**{key: value for key in Environment._fields if (value := getattr(self, key)) is not None})
 
     def unscaled_points(self, body: int, mesh: Mesh, frames: Sequence[int]) -> Float32[np.ndarray, "frames n 3"]:
         """The posed vertices without `size`. Their float32 rounding decides the ties of the author's point order."""

@@ -8,8 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from rigidformer_jax.engines.primitives import convex, sphere
-from rigidformer_jax.geometry.mesh import Mesh
-from rigidformer_jax.geometry.pieces import joined
+from rigidformer_jax.geometry.mesh import Mesh, joined
 from rigidformer_jax.geometry.solid import solid_of_mesh
 
 Points = Float[np.ndarray, "n 3"]

@@ -14,9 +14,9 @@ from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.engines.shapes import STACKABLE, varied_meshes
 from rigidformer_jax.engines.start import STEP_RATE
 from rigidformer_jax.geometry.mesh import format_obj
-from rigidformer_jax.geometry.pieces import pieces
+from rigidformer_jax.geometry.shells import pieces
 from rigidformer_jax.geometry.solid import solid_of_mesh
-from rigidformer_jax.scene.units import FLOOR_FRICTION, FLOOR_RESTITUTION, FRAME_RATE
+from rigidformer_jax.scene.environment import FLOOR_FRICTION, FLOOR_RESTITUTION, FRAME_RATE
 
 NAME = "varied"
 SIZES, FRICTIONS, RESTITUTIONS = (0.1, 3.0), (0.1, 1.0), (0.0, 0.9)

@@ -5,7 +5,7 @@ from jaxtyping import Float, Int
 
 from rigidformer_jax.evaluation.protocol import Poses
 from rigidformer_jax.geometry.quaternions import conjugate, product
-from rigidformer_jax.scene.runs import starts
+from rigidformer_jax.world.segments import starts
 
 
 def scene_errors(

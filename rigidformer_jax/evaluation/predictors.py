@@ -10,18 +10,18 @@ from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.dynamics.rollout import Diverged, rollout
 from rigidformer_jax.dynamics.trajectory import Trajectory
 from rigidformer_jax.errors import naming
-from rigidformer_jax.evaluation.protocol import Poses, Trial
+from rigidformer_jax.evaluation.protocol import EvalCase, Poses
 from rigidformer_jax.geometry.quaternions import conjugate, product, rotation_matrix
 from rigidformer_jax.geometry.solid import solid_of_mesh
-from rigidformer_jax.model.trained import Model
+from rigidformer_jax.networks.model import Model
 from rigidformer_jax.scene.batch import Batch, as_batch
 from rigidformer_jax.scene.body import Body
 from rigidformer_jax.scene.scene import Scene
 
 
-def warmup_batches(dataset: Dataset, trials: Sequence[Trial]) -> list[Batch]:
+def warmup_batches(dataset: Dataset, trials: Sequence[EvalCase]) -> list[Batch]:
     """The frames that the model is given in each trial. Posing a mesh once for all trials saves most of the time."""
-    scenes: dict[Trial, list[Scene]] = {trial: [] for trial in trials}
+    scenes: dict[EvalCase, list[Scene]] = {trial: [] for trial in trials}
     for index in range(len(dataset.recordings)):
         if own := [trial for trial in trials if index in trial.scenes]:
             for trial, scene in zip(own, _scenes(dataset, index, own), strict=True):
@@ -29,7 +29,7 @@ def warmup_batches(dataset: Dataset, trials: Sequence[Trial]) -> list[Batch]:
     return [as_batch(each) for each in scenes.values()]
 
 
-def _scenes(dataset: Dataset, index: int, trials: Sequence[Trial]) -> Iterator[Scene]:
+def _scenes(dataset: Dataset, index: int, trials: Sequence[EvalCase]) -> Iterator[Scene]:
     recording, orders = dataset.recordings[index], dataset.point_orders[index]
     frames = [entry * trial.stride for trial in trials for entry in range(trial.warmup)]
     points = [recording.world_points(body, dataset.meshes[shape], frames) for body, shape in enumerate(recording.shape)]
@@ -48,14 +48,14 @@ def _scenes(dataset: Dataset, index: int, trials: Sequence[Trial]) -> Iterator[S
         yield Scene(tuple(bodies), trial.stride, recording.frame_rate)
 
 
-def check_batch(model: Model, batch: Batch, trial: Trial) -> None:
+def check_batch(model: Model, batch: Batch, trial: EvalCase) -> None:
     """Names the first scene that the model refuses."""
     for recording, scene in zip(trial.recordings, batch.scenes, strict=True):
         with naming(f"scene {recording.name} at stride {trial.stride}"):
             model.check(scene)
 
 
-def model_poses(model: Model, batch: Batch, trial: Trial) -> Poses:
+def model_poses(model: Model, batch: Batch, trial: EvalCase) -> Poses:
     trajectory = rollout(model, batch, trial.num_entries)
     return Poses(in_one_list(trajectory, "positions"), in_one_list(trajectory, "quaternions"))
 
@@ -67,7 +67,7 @@ def in_one_list(trajectory: Trajectory, key: str) -> Float[np.ndarray, "entries 
     return values
 
 
-def free_flight(trial: Trial) -> Poses:
+def free_flight(trial: EvalCase) -> Poses:
     """Each body keeps the velocity and the spin of the warm-up's last step, and falls under its scene's gravity."""
     positions, quaternions = (track[: trial.warmup] for track in trial.truth)
     steps = np.arange(1, trial.num_entries - trial.warmup + 1)[:, None, None]

@@ -26,7 +26,7 @@ class Poses(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Trial:
+class EvalCase:
     """One rollout of every scene that is long enough for it, at one stride."""
 
     stride: int
@@ -35,7 +35,7 @@ class Trial:
     recordings: tuple[Recording, ...]
 
     @classmethod
-    def of(cls, dataset: Dataset, stride: int, warmup: int = WARMUP) -> "Trial":
+    def of(cls, dataset: Dataset, stride: int, warmup: int = WARMUP) -> "EvalCase":
         scenes = tuple(index for index, each in enumerate(dataset.recordings) if each.num_frames > warmup * stride)
         return cls(stride, warmup, scenes, tuple(dataset.recordings[index] for index in scenes))
 
@@ -80,10 +80,10 @@ def warmup_for(dataset: Dataset, stride: int) -> int:
     return max(_SHORTEST_WARMUP, min(WARMUP, (longest - 1) // stride))
 
 
-def trials_of(dataset: Dataset, strides: Sequence[int]) -> list[Trial]:
+def trials_of(dataset: Dataset, strides: Sequence[int]) -> list[EvalCase]:
     """A trial for each stride that leaves some scene a frame to predict."""
     warmup = warmup_for(dataset, min(strides))
-    trials = [trial for stride in strides if (trial := Trial.of(dataset, stride, warmup)).scenes]
+    trials = [trial for stride in strides if (trial := EvalCase.of(dataset, stride, warmup)).scenes]
     if not trials:
         raise InputError(
             f"{dataset.title}: no scene has the {warmup * min(strides) + 1} frames "

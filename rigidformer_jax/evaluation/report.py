@@ -5,14 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rigidformer_jax.data.dataset import Dataset
-from rigidformer_jax.data.terminal import with_progress
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.evaluation.predictors import check_batch, free_flight, model_poses, warmup_batches
-from rigidformer_jax.evaluation.protocol import STRIDES, Poses, Trial, trials_of
+from rigidformer_jax.evaluation.protocol import STRIDES, EvalCase, Poses, trials_of
 from rigidformer_jax.evaluation.scores import Scorer
 from rigidformer_jax.evaluation.summary import Summary, caveats, summarise, write_scenes
 from rigidformer_jax.files import PathLike, atomic
-from rigidformer_jax.model.trained import Model
+from rigidformer_jax.networks.model import Model
+from rigidformer_jax.terminal import with_progress
 
 
 def strides_of(model: Model | None) -> list[int]:
@@ -24,7 +24,7 @@ def evaluate(
     dataset: Dataset,
     out: PathLike,
     *,
-    on_rollout: Callable[[Path, Trial, Poses], None] | None = None,
+    on_rollout: Callable[[Path, EvalCase, Poses], None] | None = None,
 ) -> Summary:
     """Scores `model` at every stride it was trained for, or free flight for None.
 

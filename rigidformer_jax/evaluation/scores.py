@@ -10,7 +10,7 @@ from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.evaluation.metrics import scene_errors
 from rigidformer_jax.evaluation.penetration import scene_penetration
 from rigidformer_jax.evaluation.predictors import free_flight
-from rigidformer_jax.evaluation.protocol import Poses, Trial
+from rigidformer_jax.evaluation.protocol import EvalCase, Poses
 from rigidformer_jax.evaluation.solids import Solid
 from rigidformer_jax.geometry.mesh import Mesh
 
@@ -22,7 +22,7 @@ Depths = dict[Recording, dict[int, float]]  # by scene and frame
 class Scores:
     """Values are NaN where a scene has ended. Penetration is measured only at the scored frames."""
 
-    trial: Trial
+    trial: EvalCase
     model: Mapping[str, Values]
     free_flight: Mapping[str, Values]
     truth: Mapping[str, Values]
@@ -35,7 +35,7 @@ class Scorer:
         self.solids = {shape: Solid(mesh) for shape, mesh in meshes.items() if len(mesh.faces)}
         self._true_depths: Depths = {}  # The truth is the same at every stride.
 
-    def score(self, trial: Trial, predicted: Poses | None) -> Scores:
+    def score(self, trial: EvalCase, predicted: Poses | None) -> Scores:
         """Without `predicted`, free flight itself is what is scored."""
         flight = free_flight(trial)
         baseline = scene_errors(flight, trial.truth, trial.bodies)
@@ -47,7 +47,7 @@ class Scorer:
             truth={"penetration_depth": self._penetration(trial, trial.truth, self._true_depths)},
         )
 
-    def _penetration(self, trial: Trial, poses: Poses, known: Depths) -> Values:
+    def _penetration(self, trial: EvalCase, poses: Poses, known: Depths) -> Values:
         depths = np.full((trial.num_entries, len(trial.scenes)), np.nan)
         scored, (positions, quaternions) = trial.scored_frames, map(trial.by_scene, poses)
         for scene, recording in enumerate(trial.recordings):

@@ -10,12 +10,12 @@ from rigidformer_jax.dynamics.rollout import Diverged, rollout
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.evaluation.metrics import position_rmse
 from rigidformer_jax.evaluation.predictors import check_batch, in_one_list, warmup_batches
-from rigidformer_jax.evaluation.protocol import Trial, trials_of
-from rigidformer_jax.model.trained import Model
+from rigidformer_jax.evaluation.protocol import EvalCase, trials_of
+from rigidformer_jax.networks.model import Model
 from rigidformer_jax.scene.batch import Batch
 
 # Training asks after every epoch. What is prepared for a dataset lives as long as the dataset does.
-_PREPARED: weakref.WeakKeyDictionary[Dataset, dict[int, tuple[Trial, Batch]]] = weakref.WeakKeyDictionary()
+_PREPARED: weakref.WeakKeyDictionary[Dataset, dict[int, tuple[EvalCase, Batch]]] = weakref.WeakKeyDictionary()
 
 
 def selection_score(model: Model, dataset: Dataset) -> float:
@@ -44,7 +44,7 @@ def check_scenes(model: Model, dataset: Dataset) -> None:
         check_batch(model, batch, trial)
 
 
-def _prepared(dataset: Dataset, stride: int) -> tuple[Trial, Batch]:
+def _prepared(dataset: Dataset, stride: int) -> tuple[EvalCase, Batch]:
     prepared = _PREPARED.setdefault(dataset, {})
     if stride not in prepared:
         (trial,) = trials_of(dataset, [stride])

@@ -7,8 +7,8 @@ from scipy.spatial import ConvexHull, QhullError
 from rigidformer_jax.evaluation.concave import ClosedSurface
 from rigidformer_jax.evaluation.convex import Convex
 from rigidformer_jax.geometry.mesh import Mesh
-from rigidformer_jax.geometry.pieces import is_closed, pieces
-from rigidformer_jax.scene.runs import starts
+from rigidformer_jax.geometry.shells import is_closed, pieces
+from rigidformer_jax.world.segments import starts
 
 # A piece is convex if it departs from its hull by no more than this share of its width and of its area.
 _CONVEX_TOLERANCE = 1e-3

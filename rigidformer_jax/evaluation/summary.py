@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from rigidformer_jax.data.dataset import Dataset
-from rigidformer_jax.data.terminal import printable
-from rigidformer_jax.engines.recording import World
+from rigidformer_jax.engines.recording import Environment
 from rigidformer_jax.evaluation.protocol import WARMUP
 from rigidformer_jax.evaluation.published import published_for
 from rigidformer_jax.evaluation.scores import Scores, Values, mean_over_scenes
 from rigidformer_jax.evaluation.solids import Solid
-from rigidformer_jax.model.trained import Model, settings_of
+from rigidformer_jax.networks.model import Model, settings_of
+from rigidformer_jax.terminal import printable
 
 FORMAT_VERSION = 1
 FREE_FLIGHT = "free-flight"
@@ -87,7 +87,7 @@ def caveats(
                 f"Stride {stride} leaves out {missing} of {len(dataset.recordings)} scenes, "
                 f"which have fewer than the {warmup * stride + 1} frames that it needs."
             )
-    if others := [recording.world for recording in dataset.recordings if recording.world != World()]:
+    if others := [recording.environment for recording in dataset.recordings if recording.environment != Environment()]:
         yield (
             f"{len(others)} of {len(dataset.recordings)} scenes have another world than the benchmark's, the first "
             f"with {others[0]}. Free flight uses each scene's gravity, but a model is not told of the world."

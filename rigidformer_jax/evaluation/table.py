@@ -6,8 +6,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from rigidformer_jax.data.terminal import printable
 from rigidformer_jax.evaluation.summary import Summary
+from rigidformer_jax.terminal import printable
 
 _KEY = (
     "Errors are position RMSE / rotation RMSE, and MAE is the rotation's. Penetration is that of each scene's deepest "

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from rigidformer_jax.geometry.extremes import greatest
-from rigidformer_jax.geometry.pose import times
+from rigidformer_jax.geometry.arrays import amax
+from rigidformer_jax.geometry.pose import matmul_f32
 
 # Lengths in this module are in units of the pair's size.
 _TEMPERATURES = np.concatenate([np.geomspace(0.1, 3e-4, 9), [3e-4]]).astype(np.float32)
@@ -77,7 +77,7 @@ def _newton_step(sides: Sides, normal: Vector, temperature: Array) -> Vector:
     first, second = _tangents(normal)
     height, u, v = (_along(direction, sides) for direction in (normal, first, second))
     mean, covariance = _moments(height, u, v, temperature)
-    gap = -greatest(height, 1).sum(axis=0)
+    gap = -amax(height, 1).sum(axis=0)
     step = _solve(covariance.sum(axis=1) / temperature, jnp.maximum(gap, 0) + 0.05, -mean.sum(axis=1))
     length = jnp.sqrt(jnp.sum(step**2, axis=0) + 1e-30)
     step = step * jnp.minimum(1, jnp.minimum(0.7, 40 * temperature) / length)
@@ -115,14 +115,14 @@ def closest_points(first: Float[Array, "pairs corners 3"], second: Float[Array, 
 
     tangents = _tangents(normal)
     height, u, v = (_along(direction, sides) for direction in (normal, *tangents))
-    extreme = greatest(height, 1)
+    extreme = amax(height, 1)
     point, _ = _meeting(_moments(height, u, v, _TEMPERATURES[-1]))
     middle, columns = _meeting(_moments(height, u, v, _PATCH_TEMPERATURE))
 
     def in_world(vector: Float[Array, "2 pairs"]) -> Float[Array, "pairs 3"]:
         return (size * (vector[0] * tangents[0] + vector[1] * tangents[1])).T
 
-    spread = times(
+    spread = matmul_f32(
         jnp.stack([in_world(column) for column in columns], axis=-1), (size * jnp.stack(tangents)).transpose(2, 0, 1)
     )
     on_first = centres[0] + in_world(point) - (size * extreme[0] * normal).T

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from rigidformer_jax.geometry.pose import QUATERNION_FORM, Pose, rotation_from_wxyz, times
+from rigidformer_jax.geometry.pose import QUATERNION_FORM, Pose, matmul_f32, rotation_from_wxyz
 
 # The power 2^18 separates eigenvalues that differ by 1e-4, as those of a rod 100 times as long as it is thick do.
 _SQUARINGS = 18
@@ -16,8 +16,8 @@ _SQUARINGS_PER_RESCALE = 4
 def kabsch(source: Float[Array, "... points 3"], target: Float[Array, "... points 3"]) -> Pose:
     """The least-squares pose from `source` to `target`. Points that all coincide get no rotation."""
     source_mean, target_mean = source.mean(axis=-2, keepdims=True), target.mean(axis=-2, keepdims=True)
-    rotation = nearest_rotation(times((target - target_mean).mT, source - source_mean))
-    return Pose(rotation, (target_mean - times(source_mean, rotation.mT))[..., 0, :])
+    rotation = nearest_rotation(matmul_f32((target - target_mean).mT, source - source_mean))
+    return Pose(rotation, (target_mean - matmul_f32(source_mean, rotation.mT))[..., 0, :])
 
 
 def _norm(matrix: Float[Array, "... n n"]) -> Float[Array, "... 1 1"]:
@@ -39,7 +39,7 @@ def nearest_rotation(matrix: Float[Array, "... 3 3"]) -> Float[Array, "... 3 3"]
     # The eigenvalues lie within +-sqrt(3) and add up to zero, so this has positive ones that add up to one.
     power = (horn + 1.75 * jnp.eye(4, dtype=horn.dtype)) / 7
     for done in range(1, _SQUARINGS + 1):
-        power = times(power, power)
+        power = matmul_f32(power, power)
         if done % _SQUARINGS_PER_RESCALE == 0:
             power = power / _trace(power)
     # Every row is now a multiple of the eigenvector. The longest has the least rounding error.
@@ -53,12 +53,12 @@ def _nearest_rotation_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tupl
     # values. An SVD's own derivative divides by their differences, and so fails on symmetric bodies.
     (matrix,), (tangent,) = primals, tangents
     rotation, norm = nearest_rotation(matrix), _norm(matrix)
-    stretch = times(rotation.mT, matrix / norm)
+    stretch = matmul_f32(rotation.mT, matrix / norm)
     system = _trace(stretch) * jnp.eye(3, dtype=matrix.dtype) - (stretch + stretch.mT) / 2
     cofactors = jnp.cross(jnp.roll(system, -1, axis=-2), jnp.roll(system, -2, axis=-2))
     determinant = jnp.sum(system * cofactors, axis=(-2, -1), keepdims=True) / 3
     # Damping sends the derivative to zero where the rotation is undetermined, as it is for padding.
     inverse = cofactors * determinant / ((determinant**2 + 1e-12) * norm)
     twist = jnp.cross(tangent, rotation).sum(axis=-2, keepdims=True)
-    turn = times(twist, inverse)
+    turn = matmul_f32(twist, inverse)
     return rotation, jnp.cross(rotation, turn)

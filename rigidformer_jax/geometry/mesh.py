@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import io
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -160,3 +160,10 @@ def _checked(vertices: np.ndarray, faces: np.ndarray) -> Mesh:
     if faces.size and not 0 <= faces.min() <= faces.max() < len(vertices):
         raise InputError(f"a face uses a vertex that is not among its {len(vertices)}.")
     return Mesh(vertices.astype(np.float64), faces.astype(np.int32).reshape(-1, 3))
+
+
+def joined(meshes: Sequence[Mesh]) -> Mesh:
+    """One mesh that has these as its pieces."""
+    starts = np.cumsum([0, *(len(mesh.vertices) for mesh in meshes)])
+    faces = np.concatenate([mesh.faces + start for mesh, start in zip(meshes, starts, strict=False)])
+    return Mesh(np.concatenate([mesh.vertices for mesh in meshes]), faces.astype(np.int32))

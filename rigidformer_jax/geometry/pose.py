@@ -28,14 +28,14 @@ def _quaternion_form() -> Float[np.ndarray, "4 4 3 3"]:
 QUATERNION_FORM = _quaternion_form()
 
 
-def times(left: Float[Array, "... i j"], right: Float[Array, "... j k"]) -> Float[Array, "... i k"]:
+def matmul_f32(left: Float[Array, "... i j"], right: Float[Array, "... j k"]) -> Float[Array, "... i k"]:
     """The product of small matrices."""
     terms = [left[..., :, j, None] * right[..., None, j, :] for j in range(left.shape[-1])]
     return sum(terms[1:], terms[0])
 
 
 def rotated(vector: Float[Array, "... 3"], rotation: Float[Array, "... 3 3"]) -> Float[Array, "... 3"]:
-    return times(vector[..., None, :], rotation.mT)[..., 0, :]
+    return matmul_f32(vector[..., None, :], rotation.mT)[..., 0, :]
 
 
 def rotation_from_wxyz(wxyz: Float[Array, "... 4"]) -> Float[Array, "... 3 3"]:
@@ -67,7 +67,7 @@ class Pose(NamedTuple):
     translation: Float[Data, "... 3"]
 
     def apply(self, points: Float[Array, "... points 3"]) -> Float[Array, "... points 3"]:
-        return times(points, self.rotation.mT) + self.translation[..., None, :]
+        return matmul_f32(points, self.rotation.mT) + self.translation[..., None, :]
 
     def translated(self, offset: Float[Array, "... 3"]) -> "Pose":
         return Pose(self.rotation, self.translation + offset)

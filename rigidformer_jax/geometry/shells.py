@@ -1,4 +1,6 @@
-"""The closed shells of a mesh, however its file shares, splits or orders the vertices."""
+"""The closed shells and connected pieces of a mesh, however its file shares, splits or orders the vertices."""
+
+from collections.abc import Iterator
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -86,3 +88,16 @@ def _have_volume(triangles: Float[np.ndarray, "f 3 3"], shell: Int[np.ndarray, "
     # Each face's cone from one of the shell's vertices counts, whichever way the face is wound.
     volumes = np.bincount(shell, np.abs(np.linalg.det(triangles))) / 6
     return bool((volumes > _FLAT * np.bincount(shell, areas) ** 1.5).all())
+
+
+def pieces(faces: Int[np.ndarray, "f 3"]) -> Iterator[Int[np.ndarray, "_ 3"]]:
+    """The faces of each connected piece."""
+    if len(faces):
+        labels = components(faces.ravel(), np.roll(faces, 1, axis=1).ravel())[faces[:, 0]]
+        order = np.argsort(labels, kind="stable")
+        yield from np.split(faces[order], np.flatnonzero(np.diff(labels[order])) + 1)
+
+
+def is_closed(faces: Int[np.ndarray, "f 3"]) -> bool:
+    edges = np.sort(np.stack([faces, np.roll(faces, 1, axis=1)], axis=-1).reshape(-1, 2), axis=1)
+    return bool((np.unique(edges, axis=0, return_counts=True)[1] % 2 == 0).all())

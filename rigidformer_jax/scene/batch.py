@@ -17,8 +17,8 @@ from rigidformer_jax.scene.checks import (
     refuse_near_misses,
     shaped,
 )
+from rigidformer_jax.scene.environment import FRAME_RATE
 from rigidformer_jax.scene.scene import Scene, check_size, check_timing, rotations_from_wxyz
-from rigidformer_jax.scene.units import FRAME_RATE
 
 FORMAT_VERSION = 1
 

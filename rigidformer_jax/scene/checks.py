@@ -1,14 +1,30 @@
 """Checks on users' arrays and their names. Messages leave the file's and the body's name to the caller."""
 
+import math
 import re
+import zipfile
+import zlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
-from rigidformer_jax.errors import InputError, check_format_version
-from rigidformer_jax.scene.limits import MAX_BODY_POINTS, check_limit
+from rigidformer_jax.errors import InputError, check_format_version, naming
+from rigidformer_jax.files import PathLike
+
+MAX_BODIES = 4096
+MAX_BODY_POINTS = 32768
+MAX_SCENE_POINTS = 262144
+MAX_FRAMES = 100000
+# Bounds one file's arrays, and one array of a result.
+MAX_ARRAY_BYTES = 16 * 2**30
+
+
+def check_limit(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise InputError(f"{count:,} {what} are past the limit of {limit:,}.")
+
 
 ANCHORS = 4
 # A body thinner than this share of its length leaves the turn about its axis to rounding.
@@ -105,3 +121,33 @@ def check_property(name: str, value: float) -> None:
         raise InputError(f"its mass is {value:g}, but it must be positive and finite.")
     if not 0 <= value < np.inf:
         raise InputError(f"its {name} is {value:g}, but it must be finite and not negative.")
+
+
+def _declared_bytes(archive: zipfile.ZipFile, member: str) -> int:
+    with archive.open(member) as file:
+        major, _ = np.lib.format.read_magic(file)
+        read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+        shape, _, dtype = read_header(file)
+    if dtype.hasobject:
+        raise InputError(
+            f"{member.removesuffix('.npy')} holds Python objects, which are never loaded. Save arrays of numbers or "
+            "strings, with padding where lengths differ."
+        )
+    return math.prod(shape) * dtype.itemsize
+
+
+def read_npz(path: PathLike) -> dict[str, np.ndarray]:
+    """All arrays of the file. Their sizes are checked from the headers before any is read."""
+    with naming(path):
+        try:
+            with zipfile.ZipFile(path) as archive:
+                size = sum(_declared_bytes(archive, member) for member in archive.namelist())
+            check_limit(size, MAX_ARRAY_BYTES, "bytes of arrays")
+            with np.load(path, allow_pickle=False) as arrays:
+                return dict(arrays)
+        except InputError:
+            raise
+        except FileNotFoundError:
+            raise InputError("no such file.") from None
+        except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
+            raise InputError(f"not a complete .npz file ({error}).") from None

@@ -15,9 +15,16 @@ from rigidformer_jax.geometry.mesh import Mesh, read_mesh
 from rigidformer_jax.geometry.overlap import boxes_meet, room_to_fall
 from rigidformer_jax.geometry.solid import Solid, part_labels, solid_of
 from rigidformer_jax.scene.body import point_order
-from rigidformer_jax.scene.checks import ANCHORS, check_finite, check_shape, shaped
-from rigidformer_jax.scene.limits import MAX_BODY_POINTS, MAX_SCENE_POINTS, check_limit
-from rigidformer_jax.scene.units import ALLOWED_DEPTH, GRAVITY
+from rigidformer_jax.scene.checks import (
+    ANCHORS,
+    MAX_BODY_POINTS,
+    MAX_SCENE_POINTS,
+    check_finite,
+    check_limit,
+    check_shape,
+    shaped,
+)
+from rigidformer_jax.scene.environment import ALLOWED_DEPTH, GRAVITY
 
 Points = Float[np.ndarray, "points 3"]
 Vectors = Float[np.ndarray, "bodies 3"]

@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from rigidformer_jax.geometry.overlap import depth_beyond, pairs_that_meet
 from rigidformer_jax.scene.body import Body
-from rigidformer_jax.scene.units import ALLOWED_DEPTH
+from rigidformer_jax.scene.environment import ALLOWED_DEPTH
 
 # A step lifts a body to `ALLOWED_DEPTH`, and the lift becomes speed: these 2 mm more are 0.5 m/s at stride 1.
 _DEEPEST_IN_FLOOR = ALLOWED_DEPTH + 0.002

@@ -13,11 +13,20 @@ from rigidformer_jax.files import PathLike
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.geometry.quaternions import rotation_matrix
 from rigidformer_jax.scene.body import Body, make_body
-from rigidformer_jax.scene.checks import as_array, check_finite, check_properties, shaped
-from rigidformer_jax.scene.limits import MAX_BODIES, MAX_BODY_POINTS, MAX_FRAMES, MAX_SCENE_POINTS, check_limit
+from rigidformer_jax.scene.checks import (
+    MAX_BODIES,
+    MAX_BODY_POINTS,
+    MAX_FRAMES,
+    MAX_SCENE_POINTS,
+    as_array,
+    check_finite,
+    check_limit,
+    check_properties,
+    shaped,
+)
+from rigidformer_jax.scene.environment import FRAME_RATE
 from rigidformer_jax.scene.meshes import first_two_frames, is_file, read_shapes, sized_shapes, starting_rates
 from rigidformer_jax.scene.overlaps import find_overlap
-from rigidformer_jax.scene.units import FRAME_RATE
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -16,10 +16,10 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
-from rigidformer_jax.data.terminal import notify
 from rigidformer_jax.errors import InputError
-from rigidformer_jax.model.network import Tensors
-from rigidformer_jax.training.update import State, Trainer, Windows
+from rigidformer_jax.networks.network import Tensors
+from rigidformer_jax.terminal import notify
+from rigidformer_jax.training.update import Trainer, TrainState, Windows
 
 _AXIS = "devices"
 # Without the first, the compiler picks kernels by timing them, and a continued run could round differently.
@@ -125,7 +125,7 @@ class Devices:
         self._placeholder = jax.tree.map(lambda x: np.broadcast_to(x.dtype.type(0), x.shape), trainer.state_shapes)
         self._metric_names: list[str] = []
 
-        def update(state: State, windows: Windows, stop: Array) -> tuple[State, Array]:
+        def update(state: TrainState, windows: Windows, stop: Array) -> tuple[TrainState, Array]:
             state, metrics = trainer.update(state, windows, _AXIS)
             self._metric_names = list(metrics)
             # One array, so that a report is one transfer.
@@ -134,7 +134,7 @@ class Devices:
         self._start = jax.jit(trainer.start, out_shardings=self._everywhere)
         self._update = jax.pmap(update, _AXIS, in_axes=(None, 0, 0), out_axes=None, donate_argnums=0)
 
-    def start(self, weights: Tensors) -> State:
+    def start(self, weights: Tensors) -> TrainState:
         return self._start(self.replicate(jax.device_get(weights)))
 
     def replicate(self, tree: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Literal
 import jax
 
 from rigidformer_jax.errors import InputError
-from rigidformer_jax.model.trained import Model, read_settings
+from rigidformer_jax.networks.model import Model, read_settings
 from rigidformer_jax.training.checkpoints import Checkpoints, Damaged
 from rigidformer_jax.training.run_folder import RunFolder
 

@@ -5,18 +5,24 @@ import contextlib
 import dataclasses
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Array
+from ml_collections import ConfigDict
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from rigidformer_jax.errors import InputError
-from rigidformer_jax.model.network import Tensors
-from rigidformer_jax.training.devices import Devices
-from rigidformer_jax.training.feed import Feed
-from rigidformer_jax.training.keeper import Keeper
-from rigidformer_jax.training.update import State
+from rigidformer_jax.networks.network import Tensors
+from rigidformer_jax.terminal import printable
+from rigidformer_jax.training.devices import Devices, is_primary
+from rigidformer_jax.training.prefetcher import Prefetcher
+from rigidformer_jax.training.run_writer import RunWriter
+from rigidformer_jax.training.update import TrainState
 
 # The host reads an update's report this many updates later, so that the devices always have work in hand.
 _LAG = 2
@@ -47,14 +53,14 @@ def _deferred_signals() -> Iterator[list[int]]:
 @dataclasses.dataclass
 class Loop:
     devices: Devices
-    feed: Feed
-    keeper: Keeper | None
+    feed: Prefetcher
+    keeper: RunWriter | None
     checkpoint_every: int
     validate_at: Callable[[int], bool]
     validate: Callable[[Tensors], float]
     show: Callable[[int, dict[str, float]], None]
 
-    def run(self, state: State) -> Outcome:
+    def run(self, state: TrainState) -> Outcome:
         """Does the feed's updates, and saves the state that it ends with."""
         devices, keeper, updates = self.devices, self.keeper, self.feed.updates
         stop_flags = [devices.share_out([np.int32(flag)] * len(devices.local)) for flag in (0, 1)]
@@ -85,7 +91,7 @@ class Loop:
             )
         return Outcome(done, None if done == updates.stop else received[0] if received else signal.SIGTERM)
 
-    def _keep(self, done: int, state: State) -> None:
+    def _keep(self, done: int, state: TrainState) -> None:
         # Validation comes first: a run that continues from this checkpoint will not go back for it.
         if self.validate_at(done) and self.devices.local_copy(state.healthy):
             raw, ema = self.devices.local_copy((state.weights, state.ema))
@@ -103,3 +109,37 @@ class Loop:
             self.keeper.note(done, report.metrics, last=last)
             self.show(done, report.metrics)
         return report.healthy and not report.stop_asked
+
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+class Display:
+    """A progress bar, or a line now and then where the output is a file."""
+
+    def __init__(self, config: ConfigDict, scope: str, updates: range, *, devices: int) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True, quiet=not is_primary())
+        what = f"Fine-tuning {config.init_from}" if config.init_from else f"Training {config.name}"
+        device = f"{devices} {jax.default_backend()} device{'s' * (devices > 1)}"
+        self._console.print(
+            printable(f"{what} on {scope}, from update {updates.start:,} to {updates.stop:,}:"),
+            f"{config.training.batch_size} windows a batch on {device}.",
+        )
+        columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+        self._progress = Progress(*columns, console=self._console, refresh_per_second=2)
+        self._task = self._progress.add_task("compiling", total=updates.stop, completed=updates.start)
+        self._last, self._loss, self._printed = updates.stop, 0.0, 0.0
+
+    def __enter__(self) -> "Display":
+        self._progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._progress.stop()
+
+    def show(self, update: int, metrics: dict[str, float]) -> None:
+        self._loss = 0.9 * self._loss + 0.1 * metrics["loss"] if self._loss else metrics["loss"]
+        self._progress.update(self._task, completed=update, description=f"loss {self._loss:.3e}")
+        if not self._console.is_terminal and time.monotonic() - self._printed > _SECONDS_BETWEEN_LINES:
+            self._printed = time.monotonic()
+            self._console.print(f"update {update:,} of {self._last:,}: loss {self._loss:.3e}")

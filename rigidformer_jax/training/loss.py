@@ -5,9 +5,9 @@ import optax
 from jaxtyping import Array, Float
 
 from rigidformer_jax.dynamics.step import integrate
-from rigidformer_jax.model.mode import Mode
+from rigidformer_jax.networks.mode import Mode
 from rigidformer_jax.scene.checks import ANCHORS
-from rigidformer_jax.scene.packed import Bodies
+from rigidformer_jax.world.packed import Bodies
 
 _WEIGHTS = {"position_free": 10, "position_rigid": 10, "acceleration_free": 1, "acceleration_rigid": 1}
 _SMOOTHING = 0.002

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from rigidformer_jax.model.network import Tensors
-from rigidformer_jax.scene.units import FRAME_RATE, GRAVITY
+from rigidformer_jax.networks.network import Tensors
+from rigidformer_jax.scene.environment import FRAME_RATE, GRAVITY
 
 # For the vector to the obstacle, the last step and the displacement since the start; then mass, friction, restitution.
 _FEATURES = np.repeat(np.array([4, 15, 0.5, 0.5, 3], np.float32), [3, 3, 3, 1, 2])

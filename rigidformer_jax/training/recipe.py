@@ -10,18 +10,18 @@ from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
 from rigidformer_jax.data.dataset import Dataset
+from rigidformer_jax.data.sampling.impacts import ImpactSampler, ImpactSettings
+from rigidformer_jax.data.sampling.packing import Packer, PointPacker, SolidPacker
+from rigidformer_jax.data.sampling.tracks import Sampler, Tracks
+from rigidformer_jax.data.sampling.uniform import UniformSampler, UniformSettings
 from rigidformer_jax.errors import InputError
-from rigidformer_jax.model.precision import resolve
-from rigidformer_jax.model.trained import NETWORKS, read_settings
-from rigidformer_jax.sampling.impacts import ImpactSampler, ImpactSettings
-from rigidformer_jax.sampling.packing import Packer, PointPacker, SolidPacker
-from rigidformer_jax.sampling.tracks import Sampler, Tracks
-from rigidformer_jax.sampling.uniform import UniformSampler, UniformSettings
-from rigidformer_jax.scene.units import FRAME_RATE
-from rigidformer_jax.training.keeper import RunSettings
+from rigidformer_jax.networks.model import NETWORKS, read_settings
+from rigidformer_jax.networks.precision import resolve
+from rigidformer_jax.scene.environment import FRAME_RATE
 from rigidformer_jax.training.loss import anchor_losses, distance_losses
 from rigidformer_jax.training.optimizer import AdamWRecipe, MuonRecipe
 from rigidformer_jax.training.parametrisation import Scaled, Standard
+from rigidformer_jax.training.run_writer import RunSettings
 from rigidformer_jax.training.update import Trainer
 
 CHOICES: Mapping[str, Mapping[str, Any]] = {

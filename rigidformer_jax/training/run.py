@@ -12,20 +12,18 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from rigidformer_jax.data.dataset import Dataset, available_splits, open_dataset
-from rigidformer_jax.data.sources import find_or_fetch
+from rigidformer_jax.data.sources.fetch import find_or_fetch
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.evaluation.selection import check_scenes, selection_score
-from rigidformer_jax.model.network import Tensors
-from rigidformer_jax.model.trained import Model
-from rigidformer_jax.training.capacities import plan_capacities
+from rigidformer_jax.networks.model import Model
+from rigidformer_jax.networks.network import Tensors
 from rigidformer_jax.training.devices import Devices, OutOfMemory, is_primary, together
-from rigidformer_jax.training.feed import Feed
-from rigidformer_jax.training.keeper import Keeper, RunSettings
-from rigidformer_jax.training.loop import Loop, Outcome
-from rigidformer_jax.training.progress import Display
+from rigidformer_jax.training.loop import Display, Loop, Outcome
+from rigidformer_jax.training.prefetcher import Prefetcher, plan_capacities
 from rigidformer_jax.training.recipe import check_config, check_warmup, make_batches, make_trainer
 from rigidformer_jax.training.run_folder import RunFolder
-from rigidformer_jax.training.update import State, Trainer
+from rigidformer_jax.training.run_writer import RunSettings, RunWriter
+from rigidformer_jax.training.update import Trainer, TrainState
 
 
 def train(
@@ -97,14 +95,14 @@ def train(
                 restored = _restored(trainer, source, done) if done else None
                 display = stack.enter_context(Display(config, _scope(training), updates, devices=devices.count))
                 capacities = plan_capacities(sampler, packer, devices=devices.count, most=config.training.capacities)
-                feed = Feed(sampler, packer, capacities, devices, updates)
+                feed = Prefetcher(sampler, packer, capacities, devices, updates)
                 state = devices.replicate(restored) if restored else devices.start(_first_weights(trainer, initial))
                 del restored
                 feed.wait_until_ready()
                 keeper = None
                 if is_primary():
                     folder.begin(description, source)
-                    keeper = Keeper(folder, settings, updates=done)
+                    keeper = RunWriter(folder, settings, updates=done)
             with together():
                 loop = Loop(devices, feed, keeper, settings.checkpoint_every, validate_at, validate, display.show)
                 return loop.run(state)
@@ -169,8 +167,8 @@ def _first_weights(trainer: Trainer, initial: Model | None) -> Tensors:
     return trainer.parametrisation.start(drawn)
 
 
-def _restored(trainer: Trainer, folder: RunFolder, update: int) -> State:
+def _restored(trainer: Trainer, folder: RunFolder, update: int) -> TrainState:
     like = trainer.state_shapes
     parts = {"raw": like.weights, "ema": like.ema, "optimizer": like.optimizer}
     weights, ema, optimizer = (folder.latest.restore(update, *part) for part in parts.items())
-    return State(np.int32(update), weights, ema, optimizer, np.True_)  # type: ignore[arg-type]
+    return TrainState(np.int32(update), weights, ema, optimizer, np.True_)  # type: ignore[arg-type]

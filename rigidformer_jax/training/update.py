@@ -13,11 +13,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from rigidformer_jax.dynamics.step import place_points
 from rigidformer_jax.dynamics.unroll import scan
-from rigidformer_jax.model.mode import Mode
-from rigidformer_jax.model.network import Network, Tensors
-from rigidformer_jax.model.precision import Precision
-from rigidformer_jax.scene.packed import Bodies
+from rigidformer_jax.networks.mode import Mode
+from rigidformer_jax.networks.network import Network, Tensors
+from rigidformer_jax.networks.precision import Precision
 from rigidformer_jax.training.parametrisation import Standard
+from rigidformer_jax.world.packed import Bodies
 
 Metrics = dict[str, Float[Array, ""]]
 
@@ -32,7 +32,7 @@ class Optimizer(Protocol):
     def transformation(self) -> optax.GradientTransformation: ...
 
 
-class State(NamedTuple):
+class TrainState(NamedTuple):
     """All that a run needs to continue. Random draws follow from the seed and `updates`."""
 
     updates: Int[Array, ""]
@@ -59,15 +59,17 @@ class Trainer:
     def _parameters(self, weights: Tensors) -> Tensors:
         return {name: weights[name] for name in self.kind(self.network_config).tensors(nnx.Param)}
 
-    def start(self, weights: Tensors) -> State:
+    def start(self, weights: Tensors) -> TrainState:
         optimizer = self.optimizer.transformation().init(self._parameters(weights))
-        return State(jnp.int32(0), weights, jax.tree.map(jnp.copy, weights), optimizer, jnp.bool(True))
+        return TrainState(jnp.int32(0), weights, jax.tree.map(jnp.copy, weights), optimizer, jnp.bool(True))
 
     @functools.cached_property
-    def state_shapes(self) -> State:
+    def state_shapes(self) -> TrainState:
         return jax.eval_shape(self.start, self.kind(self.network_config).tensors())
 
-    def gradients(self, state: State, windows: Windows, axis: str | None = None) -> tuple[Tensors, Metrics, Tensors]:
+    def gradients(
+        self, state: TrainState, windows: Windows, axis: str | None = None
+    ) -> tuple[Tensors, Metrics, Tensors]:
         """The global batch's gradients and losses, and the weights with their statistics moved on."""
         bodies, frames = windows.unpack()
         device = 0 if axis is None else jax.lax.axis_index(axis)
@@ -97,7 +99,7 @@ class Trainer:
         _, path = scan(network, bodies, frames[:2], steps=len(frames) - 3, precision=self.precision)
         return jnp.concatenate([frames[:2], place_points(bodies, path.pose)])
 
-    def update(self, state: State, windows: Windows, axis: str | None = None) -> tuple[State, Metrics]:
+    def update(self, state: TrainState, windows: Windows, axis: str | None = None) -> tuple[TrainState, Metrics]:
         gradients, losses, weights = self.gradients(state, windows, axis)
         parameters = self._parameters(weights)
         # The optimizer works on each weight over its scale, which by the chain rule multiplies the gradient.
@@ -112,7 +114,7 @@ class Trainer:
 
         norm = optax.tree.norm(gradients)
         healthy = state.healthy & jnp.isfinite(losses["loss"]) & jnp.isfinite(norm)
-        moved = State(updates, weights, ema, optimizer, healthy)
+        moved = TrainState(updates, weights, ema, optimizer, healthy)
         kept = jax.tree.map(lambda new, old: jnp.where(healthy, new, old), moved, state)
         metrics = losses | {"gradient_norm": norm, "learning_rate": self.optimizer.rate(state.updates)}
         return kept._replace(healthy=healthy), metrics

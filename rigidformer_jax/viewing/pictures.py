@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from rigidformer_jax.errors import require
 from rigidformer_jax.viewing.clip import SLOW_MOTION, Clip
-from rigidformer_jax.viewing.studio import BACKGROUND, Studio
+from rigidformer_jax.viewing.studio import BACKGROUND, Renderer
 
 # The whole picture's sides are multiples of 16, the size of a video encoder's blocks.
 _PANEL_WIDTH, _PANEL_HEIGHT, _HEADER, _FOOTER = 640, 416, 48, 48
@@ -19,7 +19,7 @@ _WARNING = (179, 64, 0)
 
 class Pictures:
     def __init__(self, clip: Clip) -> None:
-        self.clip, self._studio = clip, Studio(clip, _PANEL_WIDTH, _PANEL_HEIGHT)
+        self.clip, self._studio = clip, Renderer(clip, _PANEL_WIDTH, _PANEL_HEIGHT)
         self.size = (len(clip.tracks) * _PANEL_WIDTH, _HEADER + _PANEL_HEIGHT + _FOOTER)
         fonts = Path(matplotlib.get_data_path(), "fonts", "ttf")
         self._bold = ImageFont.truetype(fonts / "DejaVuSans-Bold.ttf", 22)

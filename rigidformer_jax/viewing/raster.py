@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from rigidformer_jax.scene.runs import counting
+from rigidformer_jax.world.segments import counting
 
 _INDEX_BITS = 32
 

@@ -20,7 +20,7 @@ _SUPERSAMPLING = 2
 _OCTAHEDRON = np.array([np.diag([x, y, z]) for x in (-1, 1) for y in (-1, 1) for z in (-1, 1)])
 
 
-class Studio:
+class Renderer:
     """Draws any frame of a clip's tracks, `width` by `height` pixels."""
 
     def __init__(self, clip: Clip, width: int, height: int) -> None:

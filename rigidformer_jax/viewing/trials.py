@@ -5,9 +5,9 @@ from pathlib import Path
 
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.errors import InputError
-from rigidformer_jax.evaluation.protocol import Poses, Trial, warmup_for
+from rigidformer_jax.evaluation.protocol import EvalCase, Poses, warmup_for
 from rigidformer_jax.evaluation.report import strides_of
-from rigidformer_jax.model.trained import Model
+from rigidformer_jax.networks.model import Model
 from rigidformer_jax.viewing.clip import MODEL, TRUTH, Clip, Track, sized_shapes
 from rigidformer_jax.viewing.page import write_page
 from rigidformer_jax.viewing.player import Layout
@@ -15,7 +15,7 @@ from rigidformer_jax.viewing.player import Layout
 
 def page_writer(
     model: Model | None, dataset: Dataset, scene: str | None, stride: int | None, layout: Layout
-) -> Callable[[Path, Trial, Poses], None]:
+) -> Callable[[Path, EvalCase, Poses], None]:
     """An `on_rollout` for `evaluate` that adds `rollout.html`, by default of the first scene at the smallest stride.
 
     The page shows the very rollout that is scored. The choice is checked here, before any of that work.
@@ -24,13 +24,13 @@ def page_writer(
     stride = strides[0] if stride is None else stride
     if stride not in strides:
         raise InputError(f"stride {stride} cannot be shown, since only {', '.join(map(str, strides))} are scored.")
-    scored = Trial.of(dataset, stride, warmup_for(dataset, strides[0])).recordings
+    scored = EvalCase.of(dataset, stride, warmup_for(dataset, strides[0])).recordings
     recording = (scored or dataset.recordings)[0] if scene is None else dataset.recording(scene)
     if recording not in scored:
         raise InputError(f"{recording.name} is too short for a prediction at stride {stride}, so it cannot be shown.")
     place = scored.index(recording)
 
-    def write(folder: Path, trial: Trial, predicted: Poses) -> None:
+    def write(folder: Path, trial: EvalCase, predicted: Poses) -> None:
         if trial.stride != stride:
             return
 

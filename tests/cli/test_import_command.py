@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from rigidformer_jax.cli.main import main
-from rigidformer_jax.data import kubric as kubric_files
 from rigidformer_jax.data.dataset import available_splits, open_dataset
+from rigidformer_jax.data.importing import kubric as kubric_files
 from rigidformer_jax.geometry.mesh import Mesh, format_obj
 from rigidformer_jax.geometry.quaternions import product, rotation_matrix
-from rigidformer_jax.scene.limits import MAX_BODIES, MAX_FRAMES
+from rigidformer_jax.scene.checks import MAX_BODIES, MAX_FRAMES
 from tests.recordings import COLUMNS, MESHES, assert_same, falling, snapshot
 
 SCENE = falling(0)
@@ -224,7 +224,7 @@ def test_the_stated_world_is_kept_and_other_keys_pass(capsys):
     content["flags"] |= {"floor_friction": 0.6, "floor_restitution": 0}
     Path("b.json").write_text(json.dumps(content))
     assert run("a.npz", "b.json", "--split", "test") == run("a.npz", "b.json", "--split", "test") == 0
-    worlds = [scene.world for scene in open_dataset("out", split="test").recordings]
+    worlds = [scene.environment for scene in open_dataset("out", split="test").recordings]
     assert worlds == [((0, 0, -9.81), 0.9, 0.5), ((0, 0, -9.7), 0.6, 0)]
 
     before = snapshot(Path("out"))

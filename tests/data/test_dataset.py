@@ -163,7 +163,7 @@ def test_asking_for_what_is_not_there_lists_what_is(tmp_path):
 def test_a_scenes_world_is_read_back_and_leaves_the_fingerprint_alone(tmp_path):
     own = dataclasses.replace(falling(3), gravity=(0, 0, -9.81), floor_friction=0.0, floor_restitution=0.9)
     dataset = open_dataset(write_dataset(tmp_path, scenes={"test": [own, falling(4)]}), split="test")
-    assert [scene.world for scene in dataset.recordings] == [((0, 0, -9.81), 0, 0.9), ((0, 0, -10), 0.3, 0.5)]
+    assert [scene.environment for scene in dataset.recordings] == [((0, 0, -9.81), 0, 0.9), ((0, 0, -10), 0.3, 0.5)]
     assert dataset.fingerprint == content_digest([falling(3), falling(4)], MESHES)
 
 

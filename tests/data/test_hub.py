@@ -4,8 +4,8 @@ import time
 import pytest
 from huggingface_hub import constants
 
-from rigidformer_jax.data import hub, simulation
 from rigidformer_jax.data.dataset import available_splits, open_dataset
+from rigidformer_jax.data.sources import hub, simulation
 from rigidformer_jax.data.splits import SEEDS
 from rigidformer_jax.errors import InputError
 from tests.hub_server import offline, serve_hub

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
-from rigidformer_jax.data import floor_fit
-from rigidformer_jax.data.recording_checks import check_recording
+from rigidformer_jax.data.importing import floor_fit
+from rigidformer_jax.data.importing.checks import check_recording
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError
 from tests.recordings import MESHES

@@ -3,9 +3,9 @@ import shutil
 import pyarrow.parquet as pq
 import pytest
 
-from rigidformer_jax.data import simulation
 from rigidformer_jax.data.dataset import open_dataset
-from rigidformer_jax.data.simulation import simulate_dataset
+from rigidformer_jax.data.sources import simulation
+from rigidformer_jax.data.sources.simulation import simulate_dataset
 from rigidformer_jax.engines.kubasic import SHA256, read_kubasic
 from rigidformer_jax.engines.movi import VARIANTS, simulate_scene
 from rigidformer_jax.engines.primitives import primitive_objs

@@ -1,9 +1,9 @@
 import pytest
 
 from porting.keys import to_ours
-from rigidformer_jax.model.released import RigidFormer
-from rigidformer_jax.model.trained import Model
-from rigidformer_jax.weights import save_weights
+from rigidformer_jax.networks.model import Model
+from rigidformer_jax.networks.rigidformer.network import RigidFormer
+from rigidformer_jax.networks.weights import save_weights
 from tests.golden import CONFIGS, recipe_state
 
 

@@ -9,7 +9,7 @@ from scipy.spatial.transform import Rotation
 import rigidformer_jax as rf
 from rigidformer_jax.dynamics import rollout as rollout_module
 from rigidformer_jax.dynamics.unroll import CHUNK, compiled_chunk
-from rigidformer_jax.model.features import point_features
+from rigidformer_jax.networks.rigidformer.features import point_features
 from rigidformer_jax.scene.batch import as_batch
 from tests import golden
 from tests.models import converted

@@ -7,8 +7,7 @@ import pytest
 
 from rigidformer_jax.engines import bullet_run, newton_run, primitives
 from rigidformer_jax.engines.recording import Recording
-from rigidformer_jax.geometry.mesh import Mesh
-from rigidformer_jax.geometry.pieces import joined
+from rigidformer_jax.geometry.mesh import Mesh, joined
 
 pytest.importorskip("newton")
 

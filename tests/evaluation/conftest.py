@@ -3,8 +3,8 @@ import pytest
 from porting.keys import to_ours
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.data.manifest import Origin
-from rigidformer_jax.model.released import RigidFormer
-from rigidformer_jax.model.trained import Model
+from rigidformer_jax.networks.model import Model
+from rigidformer_jax.networks.rigidformer.network import RigidFormer
 from tests.golden import CONFIGS, recipe_state
 from tests.recordings import MESHES
 

@@ -6,7 +6,7 @@ from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.evaluation.metrics import angle_between
-from rigidformer_jax.evaluation.protocol import FRAMES, Poses, Trial
+from rigidformer_jax.evaluation.protocol import FRAMES, EvalCase, Poses
 from rigidformer_jax.evaluation.scores import Scorer
 from rigidformer_jax.evaluation.summary import summarise
 from tests.golden import arrays
@@ -43,7 +43,7 @@ def test_errors_are_the_authors(dataset_of, row, stride):
         track(np.concatenate([golden[f"scene{i}_pred_{key}"] for i in range(3)], axis=1), golden["checkpoints"])
         for key in ("position", "quaternion")
     )
-    scores = Scorer({}).score(Trial.of(dataset, stride), Poses(*(each[:401:stride] for each in predicted)))
+    scores = Scorer({}).score(EvalCase.of(dataset, stride), Poses(*(each[:401:stride] for each in predicted)))
     cells = summarise(None, dataset, [scores], [])["metrics"][str(stride)]
 
     assert list(cells) == [str(frame) for frame in golden["checkpoints"][golden["evaluated"][row]]]

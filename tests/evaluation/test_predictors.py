@@ -8,14 +8,14 @@ from scipy.spatial.transform import Rotation
 from rigidformer_jax.dynamics.rollout import rollout
 from rigidformer_jax.evaluation.metrics import scene_errors
 from rigidformer_jax.evaluation.predictors import free_flight, model_poses, warmup_batches
-from rigidformer_jax.evaluation.protocol import Trial
+from rigidformer_jax.evaluation.protocol import EvalCase
 from tests.recordings import falling
 
 
 def test_the_model_is_given_the_authors_window(small_model, dataset_of):
     dataset = dataset_of(falling(2, frames=10), falling(1, frames=60))
     expected = rollout(small_model, dataset.window("movi_1", start=0, frames=4, stride=5), 12)
-    trials = [Trial.of(dataset, stride) for stride in (1, 5, 10)]
+    trials = [EvalCase.of(dataset, stride) for stride in (1, 5, 10)]
     positions, quaternions = model_poses(small_model, warmup_batches(dataset, trials)[1], trials[1])
     np.testing.assert_allclose(positions, expected["positions"][0], atol=1e-6, rtol=0)
     np.testing.assert_allclose(quaternions, expected["quaternions"][0], atol=1e-6, rtol=0)
@@ -30,7 +30,7 @@ def test_free_flight_follows_a_falling_spinning_body(dataset_of, seed, stride, r
         positions=time * random.normal(size=(2, 3)) + time**2 * [0, 0, -5],
         quaternions=turns.as_quat(scalar_first=True) * random.choice([-1, 1], (80, 2, 1)),
     )
-    trial = Trial.of(dataset_of(recording), stride)
+    trial = EvalCase.of(dataset_of(recording), stride)
     for errors in scene_errors(free_flight(trial), trial.truth, trial.bodies).values():
         assert errors.max() < 1e-8
 
@@ -45,5 +45,5 @@ def test_free_flight_falls_under_each_scenes_own_gravity(dataset_of):
         )
         for bodies, gravity in ((2, (0, 0, -9.81)), (1, (0, 0, -10)), (3, (0.2, 0, -9.7)))
     ]
-    trial = Trial.of(dataset_of(*scenes), 5)
+    trial = EvalCase.of(dataset_of(*scenes), 5)
     np.testing.assert_allclose(free_flight(trial).positions, trial.truth.positions, atol=1e-12, rtol=0)

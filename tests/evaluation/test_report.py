@@ -16,13 +16,13 @@ from rigidformer_jax.data.splits import SEEDS
 from rigidformer_jax.engines import kubasic, movi
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.evaluation import report
-from rigidformer_jax.evaluation.protocol import Trial
+from rigidformer_jax.evaluation.protocol import EvalCase
 from rigidformer_jax.evaluation.published import published_for
 from rigidformer_jax.evaluation.report import evaluate
 from rigidformer_jax.evaluation.scores import Scorer
 from rigidformer_jax.evaluation.summary import write_scenes
 from rigidformer_jax.geometry.mesh import Mesh, parse_obj
-from rigidformer_jax.weights import save_weights
+from rigidformer_jax.networks.weights import save_weights
 from tests.recordings import MESHES, falling, snapshot, write_dataset
 
 
@@ -85,7 +85,7 @@ def test_names_stay_text_in_the_table_of_scenes(dataset_of, tmp_path):
     inert = {"=1+1": "'=1+1", "@SUM(1)": "'@SUM(1)", " +1": "' +1", "-1": "'-1", "a;=1": "a;'=1", "\t=1": "\\t=1"}
     inert |= {"\x1b[2J\n": "\\x1b[2J\\n", **{name: name for name in ("drop-1=2", "é\u00a0落\u3000下", "a;b")}}
     dataset = dataset_of(*(dataclasses.replace(falling(1, shape=["cube"], frames=5), name=name) for name in inert))
-    write_scenes([Scorer(dataset.meshes).score(Trial.of(dataset, 1), None)], tmp_path / "scenes.csv")
+    write_scenes([Scorer(dataset.meshes).score(EvalCase.of(dataset, 1), None)], tmp_path / "scenes.csv")
     with open("scenes.csv", newline="", encoding="utf-8") as file:
         assert [row["scene"] for row in csv.DictReader(file)] == list(inert.values())
 

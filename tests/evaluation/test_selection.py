@@ -10,10 +10,10 @@ from rigidformer_jax.dynamics.rollout import rollout
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.evaluation import selection
 from rigidformer_jax.evaluation.predictors import warmup_batches
-from rigidformer_jax.evaluation.protocol import Trial
+from rigidformer_jax.evaluation.protocol import EvalCase
 from rigidformer_jax.evaluation.selection import check_scenes, selection_score
 from rigidformer_jax.geometry.mesh import Mesh
-from rigidformer_jax.model.trained import Model
+from rigidformer_jax.networks.model import Model
 from rigidformer_jax.scene.checks import is_collinear
 from tests.recordings import MESHES, falling
 
@@ -73,7 +73,7 @@ def test_collinear_anchors_do_not_stop_training(small_model, dataset_of):
     scene = falling(1, shape=("needle", "cube"))
     dataset = dataset_of(scene, meshes=MESHES | {"needle": Mesh(needle)})
     assert is_collinear(needle[dataset.point_orders[0][0][:4]])
-    frames, (batch,) = [19, 29, 39], warmup_batches(dataset, [Trial.of(dataset, 1)])
+    frames, (batch,) = [19, 29, 39], warmup_batches(dataset, [EvalCase.of(dataset, 1)])
     offsets = rollout(small_model, batch, 40)["positions"][0, frames] - scene.positions[frames]
     expected = np.sqrt((offsets**2).sum(axis=-1).mean(axis=-1)).mean()
     assert 0 < selection_score(small_model, dataset) == pytest.approx(expected, rel=1e-5)

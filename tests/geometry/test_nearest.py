@@ -4,9 +4,9 @@ import pytest
 from scipy.spatial import KDTree
 
 from rigidformer_jax.geometry.nearest import to_nearest
-from rigidformer_jax.scene.capacity import Sizes, shared_capacity
-from rigidformer_jax.scene.placement import place
-from rigidformer_jax.scene.runs import starts
+from rigidformer_jax.world.capacity import Sizes, shared_capacity
+from rigidformer_jax.world.placement import place
+from rigidformer_jax.world.segments import starts
 
 
 @pytest.mark.parametrize("written_for", ["cpu", "gpu"])

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from porting.synthetic import synthetic_state
-from rigidformer_jax.model.config import NetworkConfig
+from rigidformer_jax.networks.rigidformer.config import NetworkConfig
 
 FOLDER = Path(__file__).parent
 CONFIGS = {"small": NetworkConfig(48, 2, 3, 40, 20, 120), "full": NetworkConfig()}

@@ -17,11 +17,11 @@ from porting.convert import convert
 from rigidformer_jax.cli.main import main
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import sha256
-from rigidformer_jax.model.config import NetworkConfig
-from rigidformer_jax.model.network import Network
-from rigidformer_jax.model.released import RigidFormer
-from rigidformer_jax.model.trained import Model
-from rigidformer_jax.weights import save_weights
+from rigidformer_jax.networks.model import Model
+from rigidformer_jax.networks.network import Network
+from rigidformer_jax.networks.rigidformer.config import NetworkConfig
+from rigidformer_jax.networks.rigidformer.network import RigidFormer
+from rigidformer_jax.networks.weights import save_weights
 from tests import golden
 from tests.models import converted, tensors_of
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from porting.settings import author_config, read_config
 from rigidformer_jax.errors import InputError
-from rigidformer_jax.model.config import NetworkConfig
+from rigidformer_jax.networks.rigidformer.config import NetworkConfig
 from tests import golden
 
 ABSENT = object()

@@ -11,8 +11,7 @@ from scipy.spatial.transform import Rotation
 
 import rigidformer_jax as rf
 from rigidformer_jax.engines.primitives import cube
-from rigidformer_jax.geometry.mesh import Mesh
-from rigidformer_jax.geometry.pieces import joined
+from rigidformer_jax.geometry.mesh import Mesh, joined
 from rigidformer_jax.scene import meshes
 from rigidformer_jax.scene.batch import as_batch
 from rigidformer_jax.scene.checks import is_collinear

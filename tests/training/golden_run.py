@@ -10,10 +10,10 @@ import optax
 from porting.keys import to_ours, to_theirs
 from rigidformer_jax import presets
 from rigidformer_jax.scene.batch import as_batch
-from rigidformer_jax.scene.capacity import Capacity
-from rigidformer_jax.scene.packed import pack
 from rigidformer_jax.training.devices import Devices, compile_update, join_hosts
 from rigidformer_jax.training.recipe import make_trainer
+from rigidformer_jax.world.capacity import Capacity
+from rigidformer_jax.world.packed import pack
 from tests import golden
 
 GOLDEN = golden.arrays("train_small")

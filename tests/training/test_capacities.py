@@ -6,10 +6,10 @@ import pytest
 import rigidformer_jax as rf
 from rigidformer_jax import presets
 from rigidformer_jax.geometry.mesh import Mesh
-from rigidformer_jax.scene.capacity import needed
-from rigidformer_jax.training import feed as feed_module
-from rigidformer_jax.training.capacities import plan_capacities
+from rigidformer_jax.training import prefetcher as feed_module
+from rigidformer_jax.training.prefetcher import plan_capacities
 from rigidformer_jax.training.recipe import make_batches
+from rigidformer_jax.world.capacity import needed
 from tests import recordings
 
 
@@ -53,7 +53,7 @@ def test_a_run_compiles_once_each_capacity_that_it_needs_and_no_other(batches, u
     devices = mock.Mock(count=4, local=[0])
     lowered = []
     devices.lower = lambda share: lowered.append(share) or len(share.shapes)
-    feed = feed_module.Feed(*batches, plan_capacities(*batches, devices=4, most=3), devices, updates)
+    feed = feed_module.Prefetcher(*batches, plan_capacities(*batches, devices=4, most=3), devices, updates)
     feed.compile_ahead()
     ahead = len(lowered)
     used = {capacity for capacity, _ in feed.batches()}

@@ -12,11 +12,10 @@ import pytest
 import rigidformer_jax as rf
 from rigidformer_jax import InputError, presets
 from rigidformer_jax.cli.main import main
-from rigidformer_jax.model.trained import settings_of
+from rigidformer_jax.networks.model import settings_of
 from rigidformer_jax.training.checkpoints import Checkpoints, Damaged
-from rigidformer_jax.training.keeper import Keeper, RunSettings
-from rigidformer_jax.training.log import MetricsLog
 from rigidformer_jax.training.run_folder import RunFolder
+from rigidformer_jax.training.run_writer import MetricsLog, RunSettings, RunWriter
 from tests import programs
 from tests.recordings import snapshot
 
@@ -132,7 +131,7 @@ def test_the_best_checkpoint_stays_until_a_better_one_of_its_update_is_written(t
     run = RunFolder(tmp_path)
 
     def note(score, weights):
-        keeper = Keeper(run, RunSettings(1, 1, 1, 1), updates=0)
+        keeper = RunWriter(run, RunSettings(1, 1, 1, 1), updates=0)
         keeper.note_validation(3, score, weights, weights)
         keeper.close()
 
@@ -149,10 +148,10 @@ def test_a_save_that_fails_is_one_line(tmp_path):
     """Files may grow to a limit, which stops the log, Orbax's metadata or the arrays."""
     program = """
 import pathlib, resource, types, numpy as np
-from rigidformer_jax.training.keeper import InputError, Keeper, RunFolder, RunSettings
+from rigidformer_jax.training.run_writer import InputError, RunWriter, RunFolder, RunSettings
 arrays = {f"layer{i}": np.random.rand(30_000) for i in range(30)}
 for limit in (0, 1000, 100_000):
-    keeper = Keeper(RunFolder(pathlib.Path(str(limit))), RunSettings(1, 1, 1, 1), updates=0)
+    keeper = RunWriter(RunFolder(pathlib.Path(str(limit))), RunSettings(1, 1, 1, 1), updates=0)
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, -1))
     keeper.note(1, {"loss": 1.0})
     keeper.save(1, types.SimpleNamespace(updates=1, weights=arrays, ema=arrays, optimizer=arrays))

@@ -12,14 +12,14 @@ from flax import nnx
 import rigidformer_jax as rf
 from rigidformer_jax import presets
 from rigidformer_jax.cli.configs import read_config
-from rigidformer_jax.model.mode import Mode
-from rigidformer_jax.model.network import Network
+from rigidformer_jax.networks.mode import Mode
+from rigidformer_jax.networks.network import Network
 from rigidformer_jax.scene.batch import as_batch
-from rigidformer_jax.scene.packed import pack
-from rigidformer_jax.training.capacities import plan_capacities
 from rigidformer_jax.training.loss import distance_losses
+from rigidformer_jax.training.prefetcher import plan_capacities
 from rigidformer_jax.training.recipe import check_config, make_batches, make_trainer
-from rigidformer_jax.training.update import State, Trainer
+from rigidformer_jax.training.update import Trainer, TrainState
+from rigidformer_jax.world.packed import pack
 from tests import recordings
 from tests.training.golden_run import GOLDEN
 
@@ -110,7 +110,7 @@ def test_without_teacher_forcing_errors_add_up_and_reach_the_steps_that_made_the
     windows = pack([rf.Scene.from_points([path], mass=1, friction=0.5, restitution=0.5)])[0]
     trainer = make_trainer(presets.small(), updates_per_epoch=1)
     trainer = dataclasses.replace(trainer, kind=Uniform, losses=distance_losses, teacher_forcing=teacher_forcing)
-    state = State(0, {"acceleration": jnp.array([0.01, 0, -0.02])}, None, None, True)
+    state = TrainState(0, {"acceleration": jnp.array([0.01, 0, -0.02])}, None, None, True)
     gradients, losses, _ = jax.jit(trainer.gradients)(state, windows)
     assert losses["loss"] == pytest.approx(errors - 0.002, rel=1e-3)
     assert gradients["acceleration"][0] == pytest.approx(100 * errors, rel=1e-3)
@@ -147,7 +147,7 @@ def test_frozen_statistics_are_not_measured(frozen):
     config.training.freeze_statistics = frozen
     trainer, windows = make_trainer(config, updates_per_epoch=1), jax.device_put(pack(as_batch(GOLDEN).scenes)[0])
     weights = trainer.state_shapes.weights
-    traced = jax.make_jaxpr(lambda x: trainer.gradients(State(0, x, None, None, True), windows)[2])(weights).jaxpr
+    traced = jax.make_jaxpr(lambda x: trainer.gradients(TrainState(0, x, None, None, True), windows)[2])(weights).jaxpr
     changed = {
         name
         for name, *pair in zip(sorted(weights), traced.invars, traced.outvars, strict=True)

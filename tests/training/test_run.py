@@ -12,8 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import rigidformer_jax as rf
 from rigidformer_jax.cli.main import main
-from rigidformer_jax.data.simulation import simulate_dataset
-from rigidformer_jax.sampling.impacts import ImpactSampler
+from rigidformer_jax.data.sampling.impacts import ImpactSampler
+from rigidformer_jax.data.sources.simulation import simulate_dataset
 from rigidformer_jax.training import devices
 from rigidformer_jax.training.checkpoints import Checkpoints
 from tests import hub_server, programs, recordings
@@ -36,7 +36,7 @@ main(["train", *sys.argv[1:]])
 TERMINATED_AFTER_UPDATE_5 = """
 import os, signal, sys
 from rigidformer_jax.cli.main import main
-from rigidformer_jax.training.progress import Display
+from rigidformer_jax.training.loop import Display
 Display.show = lambda self, update, metrics: update == 5 and os.kill(os.getpid(), signal.SIGTERM)
 sys.exit(main(["train", *sys.argv[1:]]))
 """

@@ -1,0 +1,1 @@
+"""Makes datasets from users' own recordings."""

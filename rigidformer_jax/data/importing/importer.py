@@ -1,0 +1,192 @@
+"""Makes a dataset from a user's recordings and meshes."""
+
+import functools
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from rigidformer_jax.data.dataset import content_digest, open_dataset
+from rigidformer_jax.data.importing import kubric
+from rigidformer_jax.data.importing.checks import check_recording
+from rigidformer_jax.data.importing.npz import read_recording, without_suffix
+from rigidformer_jax.data.manifest import Origin
+from rigidformer_jax.data.splits import SEEDS, SPLITS
+from rigidformer_jax.data.writer import writing
+from rigidformer_jax.engines.kubasic import MESH_FILE, path_in_dataset
+from rigidformer_jax.engines.recording import Recording
+from rigidformer_jax.errors import InputError, naming
+from rigidformer_jax.files import PathLike
+from rigidformer_jax.geometry.mesh import MESH_SUFFIXES, Mesh, read_mesh
+from rigidformer_jax.scene.checks import check_shape
+from rigidformer_jax.terminal import notify, with_progress
+
+_SUFFIXES = (".npz", *kubric.SUFFIXES)
+_SPLIT_FOLDERS = {"val": "validation", **{split: split for split in SPLITS}}
+
+
+def import_dataset(
+    inputs: Sequence[PathLike],
+    out: PathLike,
+    *,
+    meshes: PathLike | None = None,
+    name: str = "imported",
+    split: str | None = None,
+    quaternions: str = "wxyz",
+) -> Path:
+    """Adds the recordings in `inputs`, which are files or folders, to the folder `out` as dataset `name`.
+
+    `meshes` is the folder of their meshes; by default, the one that holds the inputs. `split` puts all scenes into one
+    split. Without it, `assign_splits` divides them. `quaternions` is the order in the files: "wxyz" or "xyzw".
+    """
+    if split not in (None, *SPLITS):
+        raise InputError(f"there is no split {split!r}. Choose one of {', '.join(SPLITS)}.")
+    if quaternions not in ("wxyz", "xyzw"):
+        raise InputError(f"the order of quaternions is wxyz or xyzw, not {quaternions!r}.")
+    given = [Path(item) for item in inputs]
+    paths = _find_recordings(given)
+    root = Path(os.path.commonpath([os.path.abspath(item if item.is_dir() else item.parent) for item in given]))
+    mesh_of = functools.cache(functools.partial(_load_shape, root if meshes is None else Path(meshes)))
+    recordings, shapes = _read_all(paths, mesh_of, quaternions)
+    scenes = _named_apart({Path(os.path.relpath(path, root)): recording for path, recording in recordings.items()})
+    # A file name need not be UTF-8, but a table's text must.
+    scenes = {path: replace(s, name=s.name.encode(errors="backslashreplace").decode()) for path, s in scenes.items()}
+    splits = {split: list(scenes.values())} if split else assign_splits(scenes)
+
+    digests = json.dumps({key: content_digest(members, shapes) for key, members in splits.items()})
+    overlap = sum(map(len, splits.values())) > len(scenes)
+    origin = Origin("imported", inputs_sha256=hashlib.sha256(digests.encode()).hexdigest(), splits_overlap=overlap)
+    with writing(Path(out), name, origin) as writer:
+        if writer is None:
+            _check_same_worlds(splits, out, name)
+        else:
+            writer.add_meshes(shapes)
+            for key, members in splits.items():
+                writer.add_recordings(key, members)
+    if overlap:
+        notify("warning: there are too few scenes to divide, so every split holds all of them and none is held out.")
+    return Path(out)
+
+
+def assign_splits(scenes: Mapping[Path, Recording]) -> dict[str, list[Recording]]:
+    """Divides scenes, given by their relative paths, by the first of these rules that applies.
+
+    1. Folders named after the splits decide.
+    2. MOVi scenes keep the benchmark's split, if that leaves no split empty.
+    3. The last tenth is for testing and the tenth before it for validation, with at least one scene each.
+    4. One or two scenes cannot be divided, so all splits get them.
+    """
+    recordings = list(scenes.values())
+    folders = [next((_SPLIT_FOLDERS[p] for p in path.parent.parts if p in _SPLIT_FOLDERS), None) for path in scenes]
+    if any(folders):
+        if None in folders:
+            stray = list(scenes)[folders.index(None)]
+            raise InputError(f"{stray} is in no folder named {', '.join(SPLITS)}, but other recordings are. Move it.")
+        pairs = list(zip(folders, recordings, strict=True))
+        return {split: [scene for folder, scene in pairs if folder == split] for split in SPLITS if split in folders}
+
+    official = {split: [scene for scene in recordings if scene.seed in seeds] for split, seeds in SEEDS.items()}
+    if all(official.values()) and sum(map(len, official.values())) == len(recordings):
+        return official
+    if len(recordings) < len(SPLITS):
+        return dict.fromkeys(SPLITS, recordings)
+    held = max(1, len(recordings) // 10)
+    return {"train": recordings[: -2 * held], "validation": recordings[-2 * held : -held], "test": recordings[-held:]}
+
+
+def _check_same_worlds(splits: Mapping[str, Sequence[Recording]], out: PathLike, name: str) -> None:
+    """The digest of the inputs leaves the world out, so it cannot tell that a repeated import states another."""
+    for split, members in splits.items():
+        for held, given in zip(open_dataset(out, name, split=split).recordings, members, strict=True):
+            if held.environment != given.environment:
+                raise InputError(
+                    f"{out} already holds {name}, whose scene {held.name} has {held.environment}, not "
+                    f"{given.environment}. It is never overwritten: choose another folder or --dataset."
+                )
+
+
+def _find_recordings(inputs: Sequence[Path]) -> list[Path]:
+    """Each file once, in the order of the names, with numbers compared by their value."""
+    found: dict[Path, Path] = {}
+    for item in inputs:
+        if not item.exists():
+            raise InputError(f"{item}: there is no such file or folder.")
+        paths = [path for path in item.rglob("*") if _is_recording(path.relative_to(item))] if item.is_dir() else [item]
+        if not paths:
+            raise InputError(f"{item} holds no recordings: no *.npz, *metadata.json or *metadata.json.gz.")
+        found.update((path.resolve(), path) for path in paths)
+    return sorted(found.values(), key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), os.path.abspath(path)))
+
+
+def _is_recording(relative: Path) -> bool:
+    # Kubric leaves other JSON files beside metadata.json, and macOS leaves hidden twins of every file.
+    endings = tuple(suffix if suffix == ".npz" else f"metadata{suffix}" for suffix in _SUFFIXES)
+    return relative.name.lower().endswith(endings) and not any(part.startswith(".") for part in relative.parts)
+
+
+def _read(path: Path, mesh_of: Callable[[str], Mesh], order: str) -> Recording:
+    if not path.name.lower().endswith(_SUFFIXES):
+        raise InputError(f"{path}: a recording's name must end in one of {', '.join(_SUFFIXES)}.")
+    recording = read_recording(path) if path.suffix.lower() == ".npz" else kubric.read_kubric(path, mesh_of)
+    return replace(recording, quaternions=np.take(recording.quaternions, [order.index(c) for c in "wxyz"], axis=-1))
+
+
+def _read_all(
+    paths: Sequence[Path], mesh_of: Callable[[str], Mesh], order: str
+) -> tuple[dict[Path, Recording], dict[str, Mesh]]:
+    recordings: dict[Path, Recording] = {}
+    meshes: dict[str, Mesh] = {}
+    doubts = []
+    for path in with_progress(paths, "Reading", total=len(paths)):
+        recording = recordings[path] = _read(path, mesh_of, order)
+        with naming(path):
+            for body, shape in enumerate(recording.shape):
+                with naming(f"body {body}"):
+                    meshes[shape] = mesh_of(shape)
+            if doubt := check_recording(recording, meshes):
+                doubts.append(f"{path}: {doubt}")
+            if recording.frame_rate != (rate := recordings[paths[0]].frame_rate):
+                raise InputError(
+                    f"its frame rate is {recording.frame_rate}, but that of {paths[0]} is {rate}. "
+                    "The model counts time in frames, so a dataset has one rate. Import them as two datasets."
+                )
+    if doubts:
+        notify(f"warning: {doubts[0]} This applies to {len(doubts)} of {len(paths)} recordings.")
+    return recordings, meshes
+
+
+def _load_shape(folder: Path, shape: str) -> Mesh:
+    if not shape or Path(shape).name != shape or shape == "..":
+        raise InputError(f"its shape is {shape!r}, but it must be the name of a mesh file, without a folder.")
+    suffixes = ("", *MESH_SUFFIXES, *map(str.upper, MESH_SUFFIXES))
+    candidates = [folder / f"{shape}{suffix}" for suffix in suffixes]
+    candidates += [folder / shape / MESH_FILE, folder / path_in_dataset(shape)]
+    found = [path for path in candidates if os.path.isfile(path)]
+    if not found:
+        raise InputError(
+            f"{folder} has no mesh for its shape {shape!r}: no {shape}.obj, .stl, .ply or .glb, and no "
+            f"{shape}/{MESH_FILE}. Name the meshes' folder with --meshes."
+        )
+    if others := [path for path in found if not path.samefile(found[0])]:
+        raise InputError(f"its shape {shape!r} could be {found[0]} or {others[0]}. Move one of them elsewhere.")
+    mesh = read_mesh(found[0])
+    with naming(found[0]):
+        check_shape(mesh.vertices)
+    return mesh
+
+
+def _named_apart(scenes: dict[Path, Recording]) -> dict[Path, Recording]:
+    """Names scenes by their whole relative path if their own names repeat."""
+    if len({scene.name for scene in scenes.values()}) == len(scenes):
+        return scenes
+    taken: dict[str, Path] = {}
+    for path in scenes:
+        name = Path(os.path.relpath(without_suffix(path))).as_posix()
+        if taken.setdefault(name, path) != path:
+            raise InputError(f"{taken[name]} and {path} would both be the scene {name}. Rename or leave out one.")
+    return {path: replace(scenes[path], name=name) for name, path in taken.items()}

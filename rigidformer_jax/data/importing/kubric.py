@@ -1,0 +1,142 @@
+"""Reads the `metadata.json` that Kubric writes for a scene."""
+
+import gzip
+import json
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from rigidformer_jax.data.importing.npz import FLOOR_KEYS, from_arrays, without_suffix
+from rigidformer_jax.data.tables import PROPERTIES
+from rigidformer_jax.engines.movi import NUM_FRAMES, VARIANTS
+from rigidformer_jax.engines.recording import Recording
+from rigidformer_jax.errors import InputError, naming
+from rigidformer_jax.geometry.mesh import Mesh
+from rigidformer_jax.scene.checks import MAX_BODIES, check_limit, refuse_near_misses, shaped
+from rigidformer_jax.scene.environment import FRAME_RATE
+
+SUFFIXES = (".json", ".json.gz")
+MAX_JSON_BYTES = 256 * 2**20
+_BODY_KEYS = ("asset_id", "shape", "positions", "quaternions", *PROPERTIES, "scale", "bboxes_3d")
+# As a share of the longest side. Kubric's boxes are those of the rendered meshes, which KuBasic's are 1% from.
+_BOX_TOLERANCE = 0.1
+
+
+def read_kubric(path: Path, mesh_of: Callable[[str], Mesh]) -> Recording:
+    """As `read_recording`. It needs the shapes' meshes, since Kubric may give a body's length in place of a factor."""
+    with naming(path):
+        content = _section(_read_json(path), "instances", "metadata", "flags")
+        instances = _field(content, "instances")
+        settings = _section(_field(content, "metadata"), "frame_rate", "gravity")
+        flags = _section(content.get("flags"), *FLOOR_KEYS)
+        if not isinstance(instances, list) or not instances:
+            raise InputError("it has no bodies: `instances` must be a list of them.")
+        check_limit(len(instances), MAX_BODIES, "bodies")
+
+        bodies: list[dict[str, Any]] = []
+        for index, instance in enumerate(instances):
+            with naming(f"body {index}"):
+                frames = len(bodies[0]["positions"]) if bodies else None
+                bodies.append(_body(_section(instance, *_BODY_KEYS), mesh_of, frames=frames))
+        arrays: dict[str, Any] = {key: np.array([body[key] for body in bodies]) for key in ("shape", *PROPERTIES)}
+        arrays |= {key: np.stack([body[key] for body in bodies], axis=1) for key in ("positions", "quaternions")}
+        arrays["frame_rate"] = shaped(_field(settings, "frame_rate"), (), "frame_rate")
+        arrays |= {key: shaped(flags[key], (), key) for key in FLOOR_KEYS if key in flags}
+        if "gravity" in settings:
+            arrays["gravity"] = settings["gravity"]
+
+        is_movi = (
+            flags.get("objects_set") in [variant.objects_set for variant in VARIANTS.values()]
+            and (len(arrays["positions"]), arrays["frame_rate"]) == (NUM_FRAMES, FRAME_RATE)
+            and settings.get("seed") in range(2**31)
+        )
+        if is_movi:
+            return from_arrays(arrays, f"movi_{int(settings['seed'])}", seed=int(settings["seed"]))
+        return from_arrays(arrays, without_suffix(path).name)
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+            content = file.read(MAX_JSON_BYTES + 1)
+        if len(content) <= MAX_JSON_BYTES:
+            return json.loads(content, object_pairs_hook=_without_repeats)
+    except (ValueError, EOFError, RecursionError, gzip.BadGzipFile, zlib.error) as error:
+        raise InputError(f"not a complete and valid JSON file ({error}).") from None
+    raise InputError(f"it is past the limit of {MAX_JSON_BYTES // 2**20} MiB of JSON. Save the poses as .npz.")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries: dict[str, Any] = {}
+    for key, value in pairs:
+        if entries.setdefault(key, value) is not value and entries[key] != value:
+            raise ValueError(f"the key {key!r} is given twice")
+    return entries
+
+
+def _section(value: Any, *known: str) -> dict[str, Any]:
+    """The entries of a JSON object that are not null. Anything else has none."""
+    entries = value if isinstance(value, dict) else {}
+    refuse_near_misses(entries, known)
+    return {key: entry for key, entry in entries.items() if entry is not None}
+
+
+def _field(section: dict[str, Any], *names: str) -> Any:
+    for name in names:
+        if name in section:
+            return section[name]
+    raise InputError(f"it lacks `{'` or `'.join(names)}`, which Kubric's metadata.json has.")
+
+
+def _body(instance: dict[str, Any], mesh_of: Callable[[str], Mesh], *, frames: int | None) -> dict[str, Any]:
+    positions = shaped(_field(instance, "positions"), (frames, 3), "positions")
+    shape = _field(instance, "asset_id", "shape")
+    if not isinstance(shape, str):
+        raise InputError(f"its shape is {shape!r}, but it must be the name of a mesh.")
+    return {
+        "shape": shape,
+        "positions": positions,
+        "quaternions": shaped(_field(instance, "quaternions"), (len(positions), 4), "quaternions"),
+        "size": _size(instance, np.ptp(mesh_of(shape).vertices, axis=0)),
+        **{key: shaped(_field(instance, key), (), key) for key in ("mass", "friction", "restitution")},
+    }
+
+
+def _size(instance: dict[str, Any], sides: Float[np.ndarray, " 3"]) -> float:
+    """The factor on a mesh with these `sides`. MOVi-A and B give it as `size`; C to F give the length as `scale`."""
+    _field(instance, "size", "scale")
+    given = {key: float(shaped(instance[key], (), key)) for key in ("size", "scale") if key in instance}
+    stated = " and ".join(f"`{key}` {value:g}" for key, value in given.items())
+    # Some scripts write the factor itself as `scale`, but only other evidence can tell that.
+    readings = [given["scale"] / sides.max(), given["scale"]] if "scale" in given else []
+    if "size" in given:
+        if readings and not np.isclose(readings, given["size"], rtol=_BOX_TOLERANCE, atol=0).any():
+            raise InputError(f"its {stated} disagree, for a mesh that is {sides.max():.3g} long. Give one of them.")
+        readings = [given["size"]]
+
+    box = _box_sides(instance.get("bboxes_3d"))
+    if not box.any():  # Kubric's box is a point for an asset that states no bounds.
+        return readings[0]
+    for size in readings:
+        if np.abs(size * sides - box).max() <= _BOX_TOLERANCE * box.max():
+            return size
+    raise InputError(
+        f"with {stated} it measures {_metres(readings[0] * sides)}, but its `bboxes_3d` measures {_metres(box)}. "
+        "Its mesh must be the one that Kubric simulated, in the same units and axes."
+    )
+
+
+def _box_sides(boxes: Any) -> Float[np.ndarray, " 3"]:
+    """Of the first frame's box, if there is one. From corner to corner, z changes fastest and x slowest."""
+    if not boxes:
+        return np.zeros(3)
+    corners = shaped(boxes[:1] if isinstance(boxes, list) else boxes, (None, 8, 3), "bboxes_3d")[0].astype(np.float64)
+    return np.linalg.norm(corners[[4, 2, 1]] - corners[0], axis=1)
+
+
+def _metres(sides: Float[np.ndarray, " 3"]) -> str:
+    return " x ".join(f"{side:.3g}" for side in sides) + " m"

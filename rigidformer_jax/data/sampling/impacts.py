@@ -1,0 +1,103 @@
+"""A sampler that draws mostly from the moments when bodies hit something. The rest of a scene is free flight."""
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from rigidformer_jax.data.sampling.augmentation import LATEST, TOUCH, Collisions, delay, press, roll
+from rigidformer_jax.data.sampling.tracks import Tracks, Windows, check_strides, choose
+from rigidformer_jax.engines.recording import Recording
+from rigidformer_jax.errors import InputError
+from rigidformer_jax.scene.environment import FRAME_RATE
+from rigidformer_jax.world.segments import starts
+
+_IMPACT = 7e-4 * FRAME_RATE**2  # in m/s², off gravity
+# In the benchmark, most bodies are still in the air by then.
+_EARLY_SECONDS = 130 / FRAME_RATE
+MOMENTS = ("a collision of two bodies", "such a collision early in the scene", "any impact", "any frame")
+
+
+@dataclasses.dataclass(frozen=True)
+class ImpactSettings:
+    """The `windows` section of a config. `configs/movi_a_fast.py` explains each key."""
+
+    frames: int
+    strides: tuple[int, ...]
+    stride_weights: tuple[float, ...]
+    dataset_weights: tuple[float, ...]
+    moment_weights: tuple[float, ...]
+    disturbed_share: float
+    late_share: float
+    rolled_share: float
+
+    def __post_init__(self) -> None:
+        check_strides(self.strides, self.stride_weights)
+        if min(self.dataset_weights) <= 0:
+            raise InputError("windows.dataset_weights must be positive.")
+        if len(self.moment_weights) != len(MOMENTS) or self.moment_weights[-1] <= 0:
+            raise InputError(f"windows.moment_weights needs a weight each for {', '.join(MOMENTS)}; the last above 0.")
+
+
+class ImpactSampler:
+    def __init__(self, tracks: Tracks, settings: ImpactSettings, *, batch_size: int, seed: int) -> None:
+        self._tracks, self._settings, self.batch_size, self._seed = tracks, settings, batch_size, seed
+        if len(settings.dataset_weights) != len(tracks.datasets):
+            raise InputError("windows.dataset_weights must have one weight for each dataset of data.name.")
+        tracks.check_length((settings.frames - 1) * max(settings.strides) + 1)
+        self.updates_per_epoch = max(1, int(tracks.frames.sum()) // batch_size)
+
+        radii = np.split(tracks.radius, tracks.first_body[1:])
+        moments = [_moments(index, *pair) for index, pair in enumerate(zip(tracks.recordings, radii, strict=True))]
+        pools, self._pool_weights = [], []
+        ends = np.cumsum([len(dataset.recordings) for dataset in tracks.datasets])
+        for dataset, end, weight in zip(tracks.datasets, ends, settings.dataset_weights, strict=True):
+            for kind, share in enumerate(settings.moment_weights):
+                pool = np.concatenate([each[kind] for each in moments[end - len(dataset.recordings) : end]])
+                pools.append(pool)
+                self._pool_weights.append(weight * share * bool(len(pool)))
+        self._moments, self._pool_sizes = np.concatenate(pools), np.array([len(pool) for pool in pools])
+
+    def draw(self, update: int) -> Windows:
+        tracks, settings, random = self._tracks, self._settings, np.random.default_rng([self._seed, 1, update])
+        for_pool, for_moment, for_stride, for_offset, turn, mirrored = random.random((self.batch_size, 6)).T
+        pool = choose(self._pool_weights, for_pool)
+        moments = self._moments[starts(self._pool_sizes)[pool] + (for_moment * self._pool_sizes[pool]).astype(int)]
+        scene, frame, pair = moments[:, 0], moments[:, 1], moments[:, 2:]
+        stride = np.array(settings.strides)[choose(settings.stride_weights, for_stride)]
+        # The step before a hit, the one that holds it and the one after all have something to teach.
+        middle = frame + np.floor(for_offset * (2 * stride + 3)).astype(int) - stride - 1
+        start = middle - stride * ((settings.frames - 1) // 2)
+
+        further = np.random.default_rng([self._seed, 2, update])
+        for_late, for_roll = further.random((2, self.batch_size))
+        collides = (pair[:, 0] >= 0) & (frame >= 2) & (frame + 2 < tracks.frames[scene])
+        late, rolled = collides & (for_late < settings.late_share), collides & (for_roll < settings.rolled_share)
+        start = np.where(late, frame + 1 + np.floor(for_offset * (LATEST + stride)).astype(int) - stride, start)
+        start = np.clip(start, 0, tracks.frames[scene] - 1 - (settings.frames - 1) * stride)
+
+        windows = tracks.windows(scene, start, stride, frames=settings.frames)
+        if settings.disturbed_share:
+            press(windows, tracks, random, share=settings.disturbed_share)
+        collisions = Collisions(np.arange(self.batch_size), frame, pair)
+        for change, chosen in ((delay, late), (roll, rolled)):
+            if chosen.any():
+                change(windows, tracks, further, collisions.where(chosen))
+        return windows._replace(mirror=np.where(mirrored < 0.5, -1, 1), angle=2 * np.pi * turn)
+
+
+def _moments(scene: int, recording: Recording, radius: Float[np.ndarray, " bodies"]) -> list[Int[np.ndarray, "_ 4"]]:
+    """For each of `MOMENTS`, rows of the scene's number, a frame, and the two bodies that collide or -1."""
+    centres, rate = recording.positions.astype(np.float64), recording.frame_rate
+    jolt = np.linalg.norm(np.diff(centres, 2, axis=0) * rate**2 - np.array(recording.gravity), axis=-1)
+    step, body = np.nonzero(jolt > _IMPACT)
+    gap = np.linalg.norm(centres[step + 1] - centres[step + 1, body][:, None], axis=-1) - radius - radius[body, None]
+    gap = np.where((jolt[step] > TOUCH) & (np.arange(len(radius)) != body[:, None]), gap, np.inf)
+    hits = np.column_stack([step + 1, body, gap.argmin(axis=1)])[gap.min(axis=1) < 0]
+    hits = hits[np.unique(hits[:, 0], return_index=True)[1]]
+
+    def alone(steps: Int[np.ndarray, " n"]) -> Int[np.ndarray, "n 3"]:
+        return np.pad(steps[:, None] + 1, [(0, 0), (0, 2)], constant_values=-1)
+
+    kinds = hits, hits[hits[:, 0] < _EARLY_SECONDS * rate], alone(np.unique(step)), alone(np.arange(len(jolt)))
+    return [np.pad(rows, [(0, 0), (1, 0)], constant_values=scene).astype(np.int32) for rows in kinds]

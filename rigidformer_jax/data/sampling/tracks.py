@@ -1,0 +1,109 @@
+"""What samplers and packers share: all bodies of many recordings in flat lists, so that a batch is a few gathers."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from rigidformer_jax.data.dataset import Dataset
+from rigidformer_jax.errors import InputError
+from rigidformer_jax.geometry.solid import solid_of_mesh
+from rigidformer_jax.world.segments import starts
+
+
+class Windows(NamedTuple):
+    """Some frames of some scenes, with one row for each window."""
+
+    scene: Int[np.ndarray, " windows"]
+    start: Int[np.ndarray, " windows"]
+    stride: Int[np.ndarray, " windows"]
+    bodies: Int[np.ndarray, "windows bodies"]  # in the numbering of `Tracks`
+    present: Bool[np.ndarray, "windows bodies"]
+    poses: Float[np.ndarray, "windows bodies 1+frames 7"]  # position and wxyz: the scene's frame 0, then the window
+    # These two act on the posed bodies, in this order.
+    mirror: Float[np.ndarray, " windows"]  # 1 or -1, for x
+    angle: Float[np.ndarray, " windows"]  # about the world's z axis
+
+    def split(self, count: int) -> list["Windows"]:
+        """Consecutive parts, whose sizes differ by one at most."""
+        return [Windows(*fields) for fields in zip(*(np.array_split(field, count) for field in self), strict=True)]
+
+
+class Sampler(Protocol):
+    batch_size: int
+    updates_per_epoch: int
+
+    def draw(self, update: int) -> Windows:
+        """The global batch of an update, counted from 0."""
+
+
+class Tracks:
+    """Scenes are numbered dataset after dataset, and bodies scene after scene."""
+
+    def __init__(self, datasets: Sequence[Dataset]) -> None:
+        self.datasets = datasets
+        self.recordings = recordings = [recording for dataset in datasets for recording in dataset.recordings]
+        self.frames = np.array([recording.num_frames for recording in recordings])
+        self.frame_rate = datasets[0].frame_rate
+        self.fall = np.array([recording.gravity for recording in recordings]) / self.frame_rate**2  # m/frame²
+        self.bodies = np.array([recording.num_bodies for recording in recordings])
+        self.first_body = starts(self.bodies)
+        self.properties = np.concatenate([recording.properties for recording in recordings])
+        self.size = np.concatenate([recording.size for recording in recordings])
+        of_body = [each.meshes[shape] for each in datasets for r in each.recordings for shape in r.shape]
+        numbers = {mesh: number for number, mesh in enumerate(dict.fromkeys(of_body))}
+        self.meshes, self.mesh = list(numbers), np.array([numbers[mesh] for mesh in of_body])
+        self._poses = np.concatenate(
+            [np.concatenate([r.positions, r.quaternions], -1).swapaxes(0, 1).reshape(-1, 7) for r in recordings]
+        )
+        self._first_pose = starts(np.repeat(self.frames, self.bodies))
+
+    @functools.cached_property
+    def radius(self) -> Float[np.ndarray, " bodies"]:
+        """From each body's centre of mass to its farthest corner."""
+        radii = [np.linalg.norm(solid.parts - solid.centre, axis=-1).max() for solid in map(solid_of_mesh, self.meshes)]
+        return np.array(radii, np.float32)[self.mesh] * self.size
+
+    def check_length(self, frames: int) -> None:
+        if self.frames.min() < frames:
+            shortest = self.recordings[int(self.frames.argmin())]
+            raise InputError(
+                f"{shortest.name} has {shortest.num_frames} frames, but a window at the longest "
+                f"stride needs {frames}. Train on shorter ones, for example with "
+                "--config.windows.strides=1 --config.windows.stride_weights=1."
+            )
+
+    def poses(self, bodies: Int[np.ndarray, "n bodies"], frames: Int[np.ndarray, "n f"]) -> np.ndarray:
+        """Position and wxyz, as [n, bodies, f, 7]."""
+        return np.take(self._poses, self._first_pose[bodies, None] + frames[:, None], axis=0)
+
+    def windows(
+        self,
+        scene: Int[np.ndarray, " windows"],
+        start: Int[np.ndarray, " windows"],
+        stride: Int[np.ndarray, " windows"],
+        *,
+        frames: int,
+        keys: Float[np.ndarray, "windows bodies"] | float = 0,
+    ) -> Windows:
+        """The windows as they were recorded, with their bodies sorted by `keys`. Spare places repeat a body."""
+        present = np.arange(self.bodies.max()) < self.bodies[scene, None]
+        bodies = self.first_body[scene, None] + present * np.where(present, keys, np.inf).argsort(kind="stable")
+        numbers = np.pad(start[:, None] + stride[:, None] * np.arange(frames), [(0, 0), (1, 0)])
+        ones = np.ones(len(scene))
+        return Windows(scene, start, stride, bodies, present, self.poses(bodies, numbers), ones, 0 * ones)
+
+
+def choose(weights: Sequence[float], uniform: Float[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+    """Turns uniform draws into indices that come up in proportion to `weights`."""
+    total = np.cumsum(weights)
+    return np.searchsorted(total / total[-1], uniform, side="right")
+
+
+def check_strides(strides: Sequence[int], weights: Sequence[float]) -> None:
+    if not strides or min(strides) < 1:
+        raise InputError("windows.strides must list positive whole numbers.")
+    if len(weights) != len(strides) or min(weights) <= 0:
+        raise InputError("windows.stride_weights must have one positive weight for each of windows.strides.")

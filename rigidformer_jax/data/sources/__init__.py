@@ -1,0 +1,1 @@
+"""Where the benchmark comes from: a download, or a simulation."""

@@ -1,0 +1,170 @@
+"""What the network is told about each contact.
+
+Vectors are in the contact's own frame: the normal, the direction of sliding, and their cross product. Speeds are
+compared with the contact's own, so that a slow touch and a hard hit look alike. `asinh` keeps both small and large
+values readable. No feature holds a position in the world.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from rigidformer_jax.geometry.arrays import amin
+from rigidformer_jax.geometry.pose import UP, matmul_f32, rotated
+from rigidformer_jax.networks.compact.contacts import FLOOR_CONTACTS, Contacts
+from rigidformer_jax.networks.compact.flight import State, uniform_inertia
+from rigidformer_jax.networks.compact.partners import Partners
+from rigidformer_jax.scene.environment import FLOOR_FRICTION, FLOOR_RESTITUTION
+from rigidformer_jax.world.solids import Shapes
+
+FEATURES = 72
+FEEDBACK = 8
+_MARGIN = 0.002  # metres: about the gap at which simulated bodies rest
+_SPEED = 0.01  # metres per frame: a typical speed
+
+Scalar = Float[Array, "O C 1"]
+
+
+class Situation(NamedTuple):
+    """What the features and the read-out share."""
+
+    frame: Float[Array, "O C 3 3"]  # its columns are the contact's axes
+    slip: Float[Array, "O C 3"]  # the body's velocity at the contact, relative to the partner's, in that frame
+    speed: Scalar  # the slip's length, but no less than what gravity adds in two steps
+    normal_speed: Scalar  # likewise, along the normal
+    gap_ahead: Scalar
+    share: Scalar  # of a push that moves the body and not the partner
+    gate: Scalar  # 1 near contact, falling to exactly 0 where no push is possible within a step
+
+    def local(self, vector: Float[Array, "O C 3"]) -> Float[Array, "O C 3"]:
+        return rotated(vector, self.frame.mT)
+
+    def in_world(self, vector: Float[Array, "O C 3"]) -> Float[Array, "O C 3"]:
+        return rotated(vector, self.frame)
+
+
+def slip_of(velocity: Float[Array, "O 3"], spin: Float[Array, "O 3"], contacts: Contacts, partners: Partners) -> Array:
+    other = partners.of(jnp.concatenate([velocity, spin], axis=-1))
+    own = velocity[:, None] + jnp.cross(spin[:, None], contacts.arm)
+    return own - other[..., :3] - jnp.cross(other[..., 3:], contacts.partner_arm)
+
+
+def _reach(stride: Array) -> Array:
+    return 0.05 + 0.03 * stride
+
+
+def assess(
+    contacts: Contacts, partners: Partners, state: State, mass: Float[Array, " O"], stride: Float[Array, " O"]
+) -> Situation:
+    normal, stride, fall = contacts.normal, stride[:, None, None], state.fall[:, None, None]
+    slip = slip_of(state.velocity, state.spin, contacts, partners)
+    # Without sliding, any direction across the normal will do.
+    aside = jnp.cross(normal, slip + jnp.array([8e-9, 5e-9, 3e-9]))
+    aside = aside / jnp.sqrt(jnp.sum(aside**2, axis=-1, keepdims=True) + 1e-24)
+    frame = jnp.stack([normal, jnp.cross(aside, normal), aside], axis=-1)
+    slip = rotated(slip, frame.mT)
+    lightness = 1 / jnp.where(mass > 0, mass, 1)[:, None]
+    gate = jnp.clip(2 - 2 * amin(contacts.gaps[..., 1:], -1)[..., None] / _reach(stride), 0, 1)
+    return Situation(
+        frame=frame,
+        slip=slip,
+        speed=jnp.sqrt(jnp.sum(slip**2, axis=-1, keepdims=True) + (2 * fall) ** 2 + (5e-4 * stride) ** 2),
+        normal_speed=jnp.sqrt(slip[..., :1] ** 2 + (2 * fall) ** 2),
+        gap_ahead=contacts.gaps[..., 2:],
+        share=lightness[:, None] / (lightness[:, None] + partners.of(lightness)),
+        gate=jnp.where(contacts.real[..., None], gate, 0),
+    )
+
+
+def shape_numbers(shapes: Shapes) -> Float[Array, "O 5"]:
+    """A body's proportions, whatever its size: its spread along each axis, its reach, and how much of that it fills."""
+    total = shapes.spread.sum(axis=-1, keepdims=True) + 1e-12
+    reach, filling = shapes.radius[:, None] ** 2 / total, shapes.volume[:, None] / total**1.5
+    return jnp.concatenate(
+        [3 * shapes.spread / total - 1, jnp.log(reach / 2.5 + 1e-3), jnp.log(filling / 6 + 1e-3)], -1
+    )
+
+
+def _compliance(arm: Float[Array, "O C 3"], inverse_inertia: Float[Array, "O C 9"], situation: Situation) -> Array:
+    """How much more than its centre a body's contact point gives way to a push, because the body turns."""
+    levers = jnp.cross(arm[..., None, :], situation.frame.mT)
+    return matmul_f32(matmul_f32(levers, inverse_inertia.reshape(*arm.shape, 3)), levers.mT)
+
+
+def contact_features(
+    contacts: Contacts,
+    partners: Partners,
+    situation: Situation,
+    state: State,
+    shapes: Shapes,
+    properties: Float[Array, "O 3"],
+    stride: Float[Array, " O"],
+) -> Float[Array, "O C 72"]:
+    _, slip, speed, normal_speed, _, share, gate = situation
+    local, stride, fall = situation.local, stride[:, None, None], state.fall[:, None, None]
+
+    def both(values: Float[Array, "O width"], floor: tuple[float, ...] | float = 0.0) -> tuple[Array, Array]:
+        other = partners.of(values, floor)
+        return jnp.broadcast_to(values[:, None], other.shape), other
+
+    # Deep overlaps do not occur in the data, so they are shown as shallow ones.
+    gaps = contacts.gaps + jnp.maximum(0, -2 * _MARGIN - contacts.gaps[..., 1:2])
+    now, ahead = gaps[..., 1:2], gaps[..., 2:]
+    is_floor = (jnp.arange(gaps.shape[1]) < FLOOR_CONTACTS)[:, None]
+    timing = [
+        jnp.arcsinh(gaps / _MARGIN - 1) / 2,
+        jnp.arcsinh((gaps - _MARGIN) / normal_speed),
+        2 * now / _reach(stride),
+        jnp.clip((ahead - _MARGIN) / normal_speed, -1.5, 1.5),
+        jnp.clip((now - _MARGIN) / normal_speed, -1, 2),
+        jnp.arcsinh((ahead - now) / normal_speed),
+        is_floor * jnp.arcsinh((now - now[:, :1]) / 0.005) / 2,  # above the body's lowest corner
+    ]
+    speeds = [
+        slip[..., :1] / normal_speed,
+        2 * slip[..., :2] / speed,
+        jnp.arcsinh(slip[..., :2] / fall) / 3,
+        jnp.log(speed / (_SPEED * stride)),
+        2 * fall / speed,
+        2 * fall / normal_speed,
+        jnp.arcsinh(local(jnp.subtract(*both(state.velocity))) / (2 * _SPEED * stride)),
+    ]
+    setting = [2 * share - 1, is_floor, jnp.log(stride) - 1, stride / 5 - 1, local(jnp.asarray(UP))]
+
+    radii = both(shapes.radius[:, None] + 1e-6, 1.0)
+    materials = both(properties[:, 1:], (FLOOR_FRICTION, FLOOR_RESTITUTION))
+    bodies = [4 * (materials[0] * materials[1] - 0.3)]
+    arms = contacts.arm, contacts.partner_arm
+    for arm, radius, material, spin, numbers in zip(
+        arms, radii, materials, both(state.spin), both(shape_numbers(shapes)), strict=True
+    ):
+        bodies += [4 * (material - 0.5), jnp.log(radius / 0.7), numbers[..., ::2], 2 * local(arm) / radius]
+        bodies += [jnp.arcsinh(local(spin) * radius / speed)]
+
+    inverse = matmul_f32(state.rotation / uniform_inertia(shapes)[:, None], state.rotation.mT).reshape(-1, 9)
+    own, other = (_compliance(*pair, situation) for pair in zip(arms, both(inverse), strict=True))
+    compliance = share[..., None] * own + (1 - share[..., None]) * other
+    smaller = jnp.minimum(*radii)
+    spread = (
+        matmul_f32(matmul_f32(situation.frame.mT, contacts.patch_spread), situation.frame) / smaller[..., None] ** 2
+    )
+    leverage = [
+        jnp.arcsinh(compliance[..., (0, 1, 2, 0, 0, 1), (0, 1, 2, 1, 2, 2)] / 2),
+        jnp.arcsinh(10 * spread[..., (1, 2, 1), (1, 2, 2)]),
+        jnp.arcsinh(5 * local(contacts.patch_offset)[..., 1:] / smaller),
+    ]
+    features = [
+        jnp.broadcast_to(x, (*gaps.shape[:2], x.shape[-1])) for x in timing + speeds + setting + bodies + leverage
+    ]
+    return jnp.where(gate > 0, jnp.concatenate(features, axis=-1), 0)
+
+
+def feedback_features(situation: Situation, change: Float[Array, "O C 3"]) -> Float[Array, "O C 8"]:
+    """What the pushes so far, of all contacts together, do at each contact. `change` is that of its slip."""
+    change = situation.local(change)
+    slip, gap = situation.slip + change, situation.gap_ahead + change[..., :1] - _MARGIN
+    along_normal = jnp.concatenate([change[..., :1], slip[..., :1], gap], axis=-1) / situation.normal_speed
+    across = jnp.concatenate([change[..., 1:2], slip[..., 1:]], axis=-1) / situation.speed
+    scaled = [along_normal, 3 * across, gap / _MARGIN, 20 * slip[..., 1:2] / situation.speed]
+    return jnp.where(situation.gate > 0, jnp.arcsinh(jnp.concatenate(scaled, axis=-1)), 0)

@@ -1,0 +1,105 @@
+"""A network together with what it was trained for."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+from flax import nnx
+
+from rigidformer_jax.errors import InputError
+from rigidformer_jax.networks.compact.network import Compact
+from rigidformer_jax.networks.folding import Folds
+from rigidformer_jax.networks.network import Network
+from rigidformer_jax.networks.precision import Precision, fastest_form, resolve
+from rigidformer_jax.networks.rigidformer.network import RigidFormer
+from rigidformer_jax.scene.scene import Scene
+from rigidformer_jax.world.packed import PackedFrames, pack
+from rigidformer_jax.world.placement import Placement
+
+NETWORKS: Mapping[str, type[Network]] = {network.kind: network for network in (RigidFormer, Compact)}
+
+View = Literal["full", "seen", "completed"]
+VIEWS: Mapping[View, str] = {
+    "full": "whole shapes",
+    "seen": "the points that one depth camera sees",
+    "completed": "the points that one depth camera sees, with a predicted hidden side",
+}
+
+_STATIC = {"static": True}
+
+
+def settings_of(network: Network) -> dict[str, Any]:
+    """The network's kind and config, as a config's `model` section has them."""
+    return {"kind": network.kind, **dataclasses.asdict(network.config)}
+
+
+def read_settings(settings: Mapping[str, Any]) -> tuple[type[Network], Any]:
+    """The class and the config that `settings_of` describes."""
+    fields = dict(settings)
+    kind = fields.pop("kind", None)
+    if kind not in NETWORKS:
+        raise InputError(f"model.kind is {kind!r}, but it must be one of {', '.join(NETWORKS)}.")
+    known = {field.name for field in dataclasses.fields(NETWORKS[kind].config_type)}
+    if unknown := sorted(fields.keys() - known):
+        raise InputError(f"a {kind} network has no setting {', '.join(unknown)}.")
+    return NETWORKS[kind], NETWORKS[kind].config_type(**fields)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Model:
+    """A pytree whose leaves are the weights."""
+
+    network: Network = dataclasses.field(repr=False)
+    strides: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
+    frame_rate: float = dataclasses.field(metadata=_STATIC)
+    source: str = dataclasses.field(metadata=_STATIC)  # where the weights came from, in words
+    precision: Precision = dataclasses.field(default="high", metadata=_STATIC)
+    view: View = dataclasses.field(default="full", metadata=_STATIC)  # what its bodies' points were in training
+
+    @functools.cached_property
+    def _folds(self) -> Folds:
+        return Folds()
+
+    def folded(self, *, bodies: int) -> Network:
+        """The network, as it is now, in its fastest form for steps of this many bodies."""
+        precision = resolve(self.precision)
+        return self._folds.of(self.network, precision, fastest_form(precision, bodies=bodies))
+
+    def trainable(self) -> "Model":
+        """True for each parameter, and False for statistics and constants: a `mask` for optax's weight decay."""
+
+        def mark(variable: nnx.Variable) -> nnx.Variable:
+            return jax.tree.map(lambda _: isinstance(variable, nnx.Param), variable)
+
+        return jax.tree.map(mark, self, is_leaf=lambda node: isinstance(node, nnx.Variable))
+
+    def check(self, scene: Scene) -> None:
+        self.check_view()
+        self.check_timing(scene.stride, scene.frame_rate)
+        self.network.check(scene)
+
+    def pack(self, scenes: Sequence[Scene], frames: slice) -> tuple[PackedFrames, Placement]:
+        packed, placement = pack(scenes, frames, paired=self.network.searches_points)
+        return packed._replace(solids=self.network.solids(scenes, placement)), placement
+
+    def check_view(self, view: View = "full") -> None:
+        """A scene's points are taken for whole shapes, since nothing in them says otherwise."""
+        if view != self.view:
+            raise InputError(
+                f"the weights were trained on {VIEWS[self.view]}, not on {VIEWS[view]}. Choose other weights, or "
+                f"overrule this in Python with dataclasses.replace(model, view={view!r})."
+            )
+
+    def check_timing(self, stride: int, frame_rate: float) -> None:
+        """The time step lives in the weights, so any other would give wrong motion."""
+        strides = ", ".join(map(str, self.strides))
+        if frame_rate != self.frame_rate:
+            raise InputError(
+                f"its frame rate is {frame_rate:g} Hz, but the weights were trained for {self.frame_rate:g} Hz. "
+                f"Give frames that are a stride of {strides} apart at that rate."
+            )
+        if stride not in self.strides:
+            raise InputError(f"its stride is {stride}, but the weights were trained for {strides}.")

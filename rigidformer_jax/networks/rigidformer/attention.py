@@ -1,0 +1,165 @@
+"""Gated attention with rotary positions in three dimensions."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float
+
+from rigidformer_jax.geometry.pose import matmul_f32
+from rigidformer_jax.networks.layers import Dense, RMSNorm, Rng, Stack
+from rigidformer_jax.networks.mode import Mode
+from rigidformer_jax.networks.precision import einsum, narrow, widen
+from rigidformer_jax.networks.rigidformer.config import NetworkConfig
+
+# Up to this many keys, or scores for one head, a GPU is faster elementwise than with a batch of tiny matrices.
+_FEW_KEYS = 4
+_FEW_SCORES = 1024
+# Longer groups attend in blocks of queries, which bounds the memory that their scores take.
+_QUERIES_AT_ONCE = 1024
+
+
+class Rope(NamedTuple):
+    """Turns neighbouring channels of each head by angles proportional to x, y and z."""
+
+    cos: Float[Array, "... rows 1 d"]
+    sin: Float[Array, "... rows 1 d"]
+
+    @staticmethod
+    def rates(frequencies: Float[Array, " F"], head_width: int) -> Float[Array, "3 d"]:
+        """Each channel's signed angle for one metre along each axis. Channels past the first 6 F do not turn."""
+        rates = jnp.kron(jnp.eye(3), (frequencies[:, None] * jnp.array([-1, 1])).reshape(1, -1))
+        return jnp.pad(rates, [(0, 0), (0, head_width - rates.shape[1])])
+
+    @classmethod
+    def at(cls, positions: Float[Array, "... rows 3"], rates: Float[Array, "3 d"]) -> "Rope":
+        angles = matmul_f32(positions, rates)[..., None, :]
+        # Without the barrier, every head of every block would compute these again.
+        return cls(*jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles))))
+
+    def __call__(self, x: Float[Array, "... rows H d"]) -> Float[Array, "... rows H d"]:
+        swapped = x.reshape(*x.shape[:-1], -1, 2)[..., ::-1].reshape(x.shape)
+        return x * self.cos + swapped * self.sin
+
+
+class _Attention(nnx.Module):
+    def __init__(self, config: NetworkConfig, rng: Rng, stack: Stack) -> None:
+        self.heads = config.heads
+        self.query_norm = RMSNorm(config.head_width, stack)
+        self.key_norm = RMSNorm(config.head_width, stack)
+        self.out = Dense.new(config.token_width, config.token_width, rng, stack)
+
+    def _turned(self, query: Array, key: Array, query_rope: Rope, key_rope: Rope, mode: Mode) -> tuple[Array, Array]:
+        # With the factors known first, the norm and the turn are one pass, and no float32 copy is written between them.
+        query_factor, key_factor = jax.lax.optimization_barrier(
+            (self.query_norm.factor(query), self.key_norm.factor(key))
+        )
+        query, key = query_rope(self.query_norm(query, query_factor)), key_rope(self.key_norm(key, key_factor))
+        return narrow(query, mode.precision), narrow(key, mode.precision)
+
+    def _attend(
+        self, projected: list[Array], query_rope: Rope, key_rope: Rope, mask: Bool[Array, "G q k"] | None, mode: Mode
+    ) -> Float[Array, "... q D"]:
+        query, gate, key, value = (x.reshape(*x.shape[:-1], self.heads, -1) for x in projected)
+        query, key = self._turned(query, key, query_rope, key_rope, mode)
+        gated = _mix_in_blocks(query, key, value, mask, mode) * nnx.sigmoid(gate)
+        return self.out(gated.reshape(projected[0].shape), mode)
+
+
+class SelfAttention(_Attention):
+    def __init__(self, config: NetworkConfig, rng: Rng, stack: Stack = ()) -> None:
+        super().__init__(config, rng, stack)
+        self.query_gate_key_value = Dense.new(config.token_width, 4 * config.token_width, rng, stack)
+
+    def __call__(
+        self,
+        x: Float[Array, "... rows D"],
+        rope: Rope,
+        mask: Bool[Array, "G rows rows"] | None,
+        mode: Mode,
+        *,
+        first_query: int = 0,
+    ) -> Float[Array, "... rows-first_query D"]:
+        """Rows before `first_query` serve only as keys and values."""
+        query, gate, key, value = jnp.split(self.query_gate_key_value(x, mode), 4, axis=-1)
+        projected = [query[..., first_query:, :], gate[..., first_query:, :], key, value]
+        query_rope = Rope(*(table[..., first_query:, :, :] for table in rope))
+        return self._attend(projected, query_rope, rope, None if mask is None else mask[:, first_query:], mode)
+
+
+class CrossAttention(_Attention):
+    def __init__(self, config: NetworkConfig, rng: Rng, stack: Stack = ()) -> None:
+        super().__init__(config, rng, stack)
+        self.query_gate = Dense.new(config.token_width, 2 * config.token_width, rng, stack)
+        self.key_value = Dense.new(config.token_width, 2 * config.token_width, rng, stack)
+
+    def __call__(
+        self,
+        x: Float[Array, "... q D"],
+        memory: Float[Array, "... k D"],
+        rope: Rope,
+        memory_rope: Rope,
+        mask: Bool[Array, "G q k"],
+        mode: Mode,
+    ) -> Float[Array, "... q D"]:
+        projected = jnp.split(self.query_gate(x, mode), 2, axis=-1) + jnp.split(
+            self.key_value(memory, mode), 2, axis=-1
+        )
+        return self._attend(projected, rope, memory_rope, mask, mode)
+
+
+def same_scene(queries: Array, keys: Array) -> Bool[Array, "G q k"]:
+    """Lets rows see those of their own scene. Spare rows see each other, so that no softmax is empty."""
+    return queries[:, :, None] == keys[:, None, :]
+
+
+def _mix(
+    query: Float[Array, "... q H d"],
+    key: Float[Array, "... k H d"],
+    value: Float[Array, "... k H d"],
+    mask: Bool[Array, "G q k"] | None,
+    mode: Mode,
+) -> Float[Array, "... q H d"]:
+    on_gpu = jax.default_backend() == "gpu"
+    if on_gpu and mask is None and key.shape[-3] <= _FEW_KEYS:
+        return _mix_few_keys(query, key, value, mode)
+    elementwise = on_gpu and mask is not None and mask.size <= _FEW_SCORES
+    if elementwise:
+        queries, keys = (widen(x).swapaxes(-3, -2) for x in (query, key))
+        scores = jnp.sum(queries[..., :, None, :] * keys[..., None, :, :], axis=-1)
+    else:
+        scores = widen(einsum("...qhd,...khd->...hqk", query, key, mode.precision))
+    scores = scores * query.shape[-1] ** -0.5
+    weights = mode.dropout(nnx.softmax(scores if mask is None else jnp.where(mask[:, None], scores, -jnp.inf)))
+    if elementwise:
+        terms = weights.swapaxes(-3, -2)[..., None] * widen(value).swapaxes(-3, -2)[..., None, :, :, :]
+        return narrow(terms.sum(axis=-2), mode.precision)
+    # In this order the channels stay the last axis, which makes moving the heads back cheap.
+    return einsum("...hqk,...hkd->...hqd", weights, value.swapaxes(-3, -2), mode.precision).swapaxes(-3, -2)
+
+
+def _mix_few_keys(query: Array, key: Array, value: Array, mode: Mode) -> Array:
+    queries, keys, values = (widen(x).reshape(-1, *x.shape[-3:]) for x in (query, key, value))
+    scores = jnp.sum(queries[:, :, None] * keys[:, None], axis=-1) * query.shape[-1] ** -0.5
+    weights = mode.dropout(nnx.softmax(scores, axis=2))
+    terms = [weights[:, :, k, :, None] * values[:, None, k] for k in range(keys.shape[1])]
+    return narrow(sum(terms[1:], terms[0]), mode.precision).reshape(query.shape)
+
+
+def _mix_in_blocks(query: Array, key: Array, value: Array, mask: Array | None, mode: Mode) -> Array:
+    rows = query.shape[-3]
+    # A loop would draw the same dropout mask for every block.
+    if rows <= _QUERIES_AT_ONCE or mask is None or mode.dropout_rate:
+        return _mix(query, key, value, mask, mode)
+
+    count = -(-rows // _QUERIES_AT_ONCE)
+
+    def in_blocks(x: Array, axis: int) -> Array:
+        """Blocks of one length, so that all run one program. The last row fills the last."""
+        x = jnp.pad(x, [(0, -rows % count * (each == axis)) for each in range(x.ndim)], mode="edge")
+        return jnp.moveaxis(x.reshape(*x.shape[:axis], count, -1, *x.shape[axis + 1 :]), axis, 0)
+
+    mix = jax.checkpoint(lambda block: _mix(block[0], key, value, block[1], mode))
+    mixed = jnp.moveaxis(jax.lax.map(mix, (in_blocks(query, query.ndim - 3), in_blocks(mask, 1))), 0, -4)
+    return mixed.reshape(*query.shape[:-3], -1, *query.shape[-2:])[..., :rows, :, :]

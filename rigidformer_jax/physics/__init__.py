@@ -1,0 +1,1 @@
+"""Laws of motion. Nothing here knows of networks."""

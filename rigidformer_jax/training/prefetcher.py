@@ -1,0 +1,106 @@
+"""Prepares batches ahead of the devices, and finds the compiled update for each."""
+
+import collections
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+
+import jax
+import numpy as np
+
+from rigidformer_jax.data.sampling.packing import Packer
+from rigidformer_jax.data.sampling.tracks import Sampler, Windows
+from rigidformer_jax.data.workers import usable_cores
+from rigidformer_jax.training.devices import Devices, compile_update
+from rigidformer_jax.world.capacity import Capacity, grouping, needed
+
+_TRIALS = 300
+# In standard deviations above the mean need: nine batches in ten, and all but about one in a million.
+_MARGINS = (1.5, 5.0)
+
+
+def plan_capacities(sampler: Sampler, packer: Packer, *, devices: int, most: int) -> list[Capacity]:
+    """At most `most` capacities for one device's share, smallest first. The last holds any batch."""
+    sizes, windows = packer.sizes, -(-sampler.batch_size // devices)
+    groups, per_group = grouping(windows, sizes.bodies.mean())
+    worst = Capacity(
+        groups,
+        per_group,
+        slots=per_group * int(sizes.bodies.max()),
+        tiles=windows * int(sizes.scene_tiles.max()),
+        tiles_per_body=int(sizes.tiles.max()),
+        partners=max(1, int(sizes.partners.max())),
+        pairs=max(1, windows * int(sizes.scene_pairs.max())),
+    )
+    if most == 1:
+        return [worst.aligned()]
+
+    rng = np.random.default_rng(0)
+    trials = (sampler.draw(update % sampler.updates_per_epoch).split(devices)[0] for update in range(_TRIALS))
+    needs = np.array([needed(packer.sizes_of(share), groups, per_group) for share in trials])
+    # All devices run one program, so a batch needs what its largest share does.
+    needs = needs[rng.integers(_TRIALS, size=(10 * _TRIALS, devices))].max(axis=1)
+    planned = []
+    for margin in _MARGINS[-(most - 1) :]:
+        typical = Capacity(
+            *np.minimum(np.ceil(needs.mean(axis=0) + margin * needs.std(axis=0)), worst).astype(int).tolist()
+        )
+        planned.append(worst._replace(slots=typical.slots, tiles=typical.tiles, pairs=typical.pairs))
+    return list(dict.fromkeys(capacity.aligned() for capacity in (*planned, worst)))
+
+
+_AHEAD, _THREADS = 8, 4
+# Capacities that this many updates need are compiled side by side. Any other waits for a batch that needs it.
+_FORESIGHT = 100
+_SECONDS_FROM_CACHE = 2
+
+
+class Prefetcher:
+    def __init__(
+        self, sampler: Sampler, packer: Packer, capacities: list[Capacity], devices: Devices, updates: range
+    ) -> None:
+        """Begins to compile the first update. The caller's next work overlaps with that."""
+        self._sampler, self._capacities, self._devices, self.updates = sampler, capacities, devices, updates
+        self._packer = packer
+        self._compiler = ThreadPoolExecutor(len(capacities))
+        self._programs: dict[Capacity, Future] = {}
+        self._first = self._compile(self._draw(updates.start)[0])
+
+    def wait_until_ready(self) -> None:
+        # A cache that has the first program has the others too, and the run need not wait for them to be traced.
+        if not wait([self._first], _SECONDS_FROM_CACHE).done:
+            self.compile_ahead()
+        self._first.result()
+
+    def compile_ahead(self) -> None:
+        for program in [self._compile(self._draw(update)[0]) for update in self.updates[:_FORESIGHT]]:
+            program.result()
+
+    def program(self, capacity: Capacity) -> jax.stages.Compiled:
+        return self._compile(capacity).result()
+
+    def _compile(self, capacity: Capacity) -> Future:
+        if capacity not in self._programs:
+            empty = self._sampler.draw(self.updates.start).split(self._sampler.batch_size + 1)[-1]
+            lowered = self._devices.lower(self._packer.pack(empty, capacity))
+            self._programs[capacity] = self._compiler.submit(compile_update, lowered)
+        return self._programs[capacity]
+
+    def batches(self) -> Iterator[tuple[Capacity, Any]]:
+        """Each update's capacity, and its windows on this host's devices."""
+        with ThreadPoolExecutor(min(_THREADS, -(-usable_cores() // 2))) as threads:
+            ahead = collections.deque(threads.submit(self._batch, update) for update in self.updates[:_AHEAD])
+            for update in self.updates:
+                if update + _AHEAD in self.updates:
+                    ahead.append(threads.submit(self._batch, update + _AHEAD))
+                yield ahead.popleft().result()
+
+    def _draw(self, update: int) -> tuple[Capacity, list[Windows]]:
+        first, draws = self._capacities[0], self._sampler.draw(update).split(self._devices.count)
+        # Every host measures every share, and so all choose the same program without a word between them.
+        needs = [needed(self._packer.sizes_of(draw), first.groups, first.scenes_per_group) for draw in draws]
+        return next(capacity for capacity in self._capacities if all(map(capacity.holds, needs))), draws
+
+    def _batch(self, update: int) -> tuple[Capacity, Any]:
+        capacity, draws = self._draw(update)
+        return capacity, self._devices.share_out([self._packer.pack(draws[i], capacity) for i in self._devices.local])

@@ -1,0 +1,1 @@
+"""Scenes as the device computes on them: `World` and `State`, and the static shapes behind them."""

@@ -1,0 +1,76 @@
+"""The forms that a GPU computes in give what the plain ones do. A CPU can run both."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from rigidformer_jax.networks.mode import Mode
+from rigidformer_jax.networks.precision import matmul, stored
+from rigidformer_jax.networks.rigidformer import attention, pooling
+from rigidformer_jax.world.capacity import Sizes, shared_capacity
+from rigidformer_jax.world.placement import place
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def layout_of(points):
+    sizes = Sizes(np.array([len(points)]), np.array(points))
+    return place(sizes, np.array([1]), shared_capacity(sizes)).layout
+
+
+@pytest.mark.parametrize("written_for", ["cpu", "gpu"])
+@pytest.mark.parametrize(("points", "starts"), [([130, 20, 100], [3, 4, 6]), ([60, 20, 8], [1, 2, 3])])
+def test_pools_and_their_derivatives_are_those_of_plain_reductions(written_for, points, starts, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: written_for)
+    layout = layout_of(points)
+    (x, direction), weights = normal(0, 2, 2, len(layout.owner), 8, 5), normal(1, 2, 2, 3, 5)
+
+    def ours(x):
+        return jnp.sum(weights * jnp.stack(pooling.body_max_and_sum(x, layout))[:, :, :3])
+
+    def plain(x):
+        pools = [[pool(body, axis=(1, 2)) for body in jnp.split(x, starts, axis=1)[:3]] for pool in (jnp.max, jnp.sum)]
+        return jnp.sum(weights * jnp.array(pools).swapaxes(1, 2))
+
+    def results(f):
+        return jax.jit(lambda x: (*jax.jvp(f, (x,), (direction,)), jax.grad(f)(x)))(x)
+
+    for actual, expected in zip(results(ours), results(plain), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
+def test_the_pools_gradient_scatters_nothing_and_keeps_nothing_for_each_point(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    layout = layout_of([130, 20, 100])
+    x = normal(0, 2, len(layout.owner), 32, 40)
+
+    def total(x):
+        return sum(pool.sum() for pool in pooling.body_max_and_sum(x, layout))
+
+    assert "scatter" not in jax.jit(jax.grad(total)).lower(x).as_text()
+    kept = [jax.tree.leaves(jax.eval_shape(lambda x: jax.vjp(total, x)[1], points)) for points in (x, x[:, :, :8])]
+    assert kept[0] and kept[0] == kept[1]
+
+
+@pytest.mark.parametrize(
+    ("rows", "masked"), [(4, False), (12, True), (40, True)], ids=["few keys", "few scores", "blocks"]
+)
+def test_attention(rows, masked, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(attention, "_QUERIES_AT_ONCE", 16)
+    query, key, value = normal(0, 3, 2, rows, 2, 6)
+    scene = np.random.default_rng(0).integers(3, size=(2, rows))
+    mask = attention.same_scene(scene, scene) if masked else None
+    expected = jax.nn.dot_product_attention(query, key, value, mask=mask[:, None] if masked else None)
+    actual = jax.jit(lambda *x: attention._mix_in_blocks(*x, mask, Mode()))(query, key, value)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+def test_three_passes_are_a_hundred_times_closer_than_one():
+    x, kernel = normal(0, 4, 9, 271), normal(1, 4, 271, 16)
+    forms = {"high": "split", "bfloat16": "plain"}
+    errors = [np.abs(matmul(x, stored(kernel, p, form), p) - x @ kernel).max() for p, form in forms.items()]
+    assert errors[0] < errors[1] / 100
