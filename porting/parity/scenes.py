@@ -53,7 +53,7 @@ def _flight(rng: np.random.Generator, count: int, seconds: Float[np.ndarray, " T
     shape = directions / np.linalg.norm(directions, axis=1, keepdims=True) * rng.uniform(0.25, 0.6, 3)
     turned = shape @ Rotation.from_rotvec(seconds[:, None] * rng.normal(0, 2, 3)).as_matrix().mT
     centres = rng.uniform([-1.2, -1.2, 0], [1.2, 1.2, 0]) + seconds[:, None] * rng.uniform([-2, -2, -3], [2, 2, -1])
-    clearance = np.abs(centres[:, 2] - GRAVITY * seconds**2 / 2)
+    clearance = np.abs(centres[:, 2] + GRAVITY[2] * seconds**2 / 2)
     # Bodies bounce a little below the floor, so that the lift acts.
     centres[:, 2] = clearance - 0.03 - turned[..., 2].min(axis=1)
     return turned + centres[:, None]

@@ -9,17 +9,15 @@ from jaxtyping import Float32, Float64
 
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.geometry.quaternions import rotation_matrix
-from rigidformer_jax.scene import environment
-
-GRAVITY = (0.0, 0.0, -environment.GRAVITY)
+from rigidformer_jax.scene.environment import FLOOR, GRAVITY
 
 
 class Environment(NamedTuple):
     """What acts on a scene's bodies from outside. The defaults are the benchmark's."""
 
     gravity: tuple[float, ...] = GRAVITY
-    floor_friction: float = environment.FLOOR_FRICTION
-    floor_restitution: float = environment.FLOOR_RESTITUTION
+    floor_friction: float = FLOOR.friction
+    floor_restitution: float = FLOOR.restitution
 
     def __str__(self) -> str:
         gravity = ", ".join(f"{value + 0.0:g}" for value in self.gravity)

@@ -16,7 +16,7 @@ from rigidformer_jax.engines.start import STEP_RATE
 from rigidformer_jax.geometry.mesh import format_obj
 from rigidformer_jax.geometry.shells import pieces
 from rigidformer_jax.geometry.solid import solid_of_mesh
-from rigidformer_jax.scene.environment import FLOOR_FRICTION, FLOOR_RESTITUTION, FRAME_RATE
+from rigidformer_jax.scene.environment import FLOOR, FRAME_RATE
 
 NAME = "varied"
 SIZES, FRICTIONS, RESTITUTIONS = (0.1, 3.0), (0.1, 1.0), (0.0, 0.9)
@@ -133,8 +133,8 @@ def simulate_varied(objs: Mapping[str, bytes], number: int) -> Recording:
         frame_rate=FRAME_RATE,
         seed=seed,
         step_rate=STEP_RATE,
-        floor_friction=FLOOR_FRICTION,
-        floor_restitution=FLOOR_RESTITUTION,
+        floor_friction=FLOOR.friction,
+        floor_restitution=FLOOR.restitution,
         **columns,  # type: ignore[arg-type]
         **motion._asdict(),
     )

@@ -102,7 +102,7 @@ def first_two_frames(
     turned = Rotation.from_rotvec(seconds * angular_velocities).as_matrix() @ rotations
     clearance = moved[:, 2] + [np.min(shape @ turn[2]) for shape, turn in zip(shapes, turned, strict=True)]
     parts = [solid.parts @ turn.T + place for solid, turn, place in zip(solids, turned, moved, strict=True)]
-    moved[:, 2] -= _falls(parts, clearance, GRAVITY * seconds**2 / 2)
+    moved[:, 2] -= _falls(parts, clearance, -GRAVITY[2] * seconds**2 / 2)
     return np.stack([positions, moved]), np.stack([rotations, turned])
 
 

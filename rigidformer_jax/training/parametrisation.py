@@ -49,6 +49,6 @@ class Scaled(Standard):
         weights = drawn | {name: drawn[name] * scale for name, scale in self.scales(drawn).items()}
         return weights | {
             "predictor.out.kernel": 0 * drawn["predictor.out.kernel"],
-            "predictor.out.bias": jnp.array([0, 0, -GRAVITY / self.frame_rate**2], jnp.float32),
+            "predictor.out.bias": jnp.array(np.divide(GRAVITY, self.frame_rate**2), jnp.float32),
             "frequencies": _FREQUENCIES * drawn["frequencies"],
         }

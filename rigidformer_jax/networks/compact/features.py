@@ -15,7 +15,7 @@ from rigidformer_jax.geometry.pose import UP, matmul_f32, rotated
 from rigidformer_jax.networks.compact.contacts import FLOOR_CONTACTS, Contacts
 from rigidformer_jax.networks.compact.flight import State, uniform_inertia
 from rigidformer_jax.networks.compact.partners import Partners
-from rigidformer_jax.scene.environment import FLOOR_FRICTION, FLOOR_RESTITUTION
+from rigidformer_jax.scene.environment import FLOOR
 from rigidformer_jax.world.solids import Shapes
 
 FEATURES = 72
@@ -133,7 +133,7 @@ def contact_features(
     setting = [2 * share - 1, is_floor, jnp.log(stride) - 1, stride / 5 - 1, local(jnp.asarray(UP))]
 
     radii = both(shapes.radius[:, None] + 1e-6, 1.0)
-    materials = both(properties[:, 1:], (FLOOR_FRICTION, FLOOR_RESTITUTION))
+    materials = both(properties[:, 1:], (FLOOR.friction, FLOOR.restitution))
     bodies = [4 * (materials[0] * materials[1] - 0.3)]
     arms = contacts.arm, contacts.partner_arm
     for arm, radius, material, spin, numbers in zip(

@@ -27,7 +27,7 @@ class State(NamedTuple):
         origin = current[:, :1]
         (before, now), (then, centre) = kabsch(shapes.anchors, jnp.stack([previous - origin, current - origin]))
         spin = vector_from_rotation(matmul_f32(now, before.mT))
-        return cls(now, origin[:, 0] + centre, centre - then, spin, GRAVITY * (stride / FRAME_RATE) ** 2)
+        return cls(now, origin[:, 0] + centre, centre - then, spin, -GRAVITY[2] * (stride / FRAME_RATE) ** 2)
 
     @property
     def next_velocity(self) -> Float[Array, "O 3"]:
