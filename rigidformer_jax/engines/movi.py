@@ -16,7 +16,8 @@ from rigidformer_jax.engines.kubasic import ASSETS, FLOOR
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.geometry.quaternions import rotation_matrix
-from rigidformer_jax.scene.environment import FLOOR, FRAME_RATE
+from rigidformer_jax.scene import environment
+from rigidformer_jax.scene.environment import FRAME_RATE
 
 NUM_FRAMES = 480
 MIN_BODIES, MAX_BODIES = 3, 10
@@ -82,8 +83,8 @@ def simulate_scene(variant: Variant, objs: Mapping[str, bytes], seed: int) -> Re
         frame_rate=FRAME_RATE,
         seed=seed,
         step_rate=variant.step_rate,
-        floor_friction=FLOOR.friction,
-        floor_restitution=FLOOR.restitution,
+        floor_friction=environment.FLOOR.friction,
+        floor_restitution=environment.FLOOR.restitution,
         generator={"objects_set": variant.objects_set, "min_num_objects": MIN_BODIES, "max_num_objects": MAX_BODIES},
         **motion._asdict(),
     )
