@@ -17,9 +17,9 @@ from experiments.speed import ours, waiting
 from experiments.speed.turns import Job, run_jobs
 from experiments.speed.workloads import GROWTH, TABLE, UPDATES, Workload, write_weights
 from rigidformer_jax import presets
+from rigidformer_jax.backend import Precision
 from rigidformer_jax.files import atomic, cache_dir
 from rigidformer_jax.networks.model import read_settings
-from rigidformer_jax.networks.precision import Precision
 
 SECTIONS = ("steps", "growth", "updates", "evaluate", "cpu", "waiting")
 _CPU_ONLY = {"JAX_PLATFORMS": "cpu"}

@@ -4,28 +4,37 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rigidformer_jax.api import load
-    from rigidformer_jax.data.dataset import open_dataset
-    from rigidformer_jax.dynamics.pure import Start, pure_rollout
-    from rigidformer_jax.dynamics.rollout import rollout
-    from rigidformer_jax.errors import InputError
-    from rigidformer_jax.networks.model import Model
-    from rigidformer_jax.scene.scene import Scene
-    from rigidformer_jax.viewing.rollouts import write_viewer
+    from rigidformer_jax.api import load as load
+    from rigidformer_jax.data.dataset import open_dataset as open_dataset
+    from rigidformer_jax.dynamics.pure import Start as Start
+    from rigidformer_jax.dynamics.pure import pure_rollout as pure_rollout
+    from rigidformer_jax.dynamics.rollout import rollout as rollout
+    from rigidformer_jax.dynamics.step import reset as reset
+    from rigidformer_jax.dynamics.step import step as step
+    from rigidformer_jax.errors import InputError as InputError
+    from rigidformer_jax.networks.model import Model as Model
+    from rigidformer_jax.scene.environment import Floor as Floor
+    from rigidformer_jax.scene.scene import Scene as Scene
+    from rigidformer_jax.viewing.rollouts import write_viewer as write_viewer
+    from rigidformer_jax.world.world import Control as Control
+    from rigidformer_jax.world.world import State as State
+    from rigidformer_jax.world.world import World as World
 
-__all__ = ["InputError", "Model", "Scene", "Start", "load", "open_dataset", "pure_rollout", "rollout", "write_viewer"]
-
-_MODULES = {
-    "InputError": "errors",
-    "Model": "networks.model",
-    "Scene": "scene.scene",
-    "Start": "dynamics.pure",
-    "load": "api",
-    "open_dataset": "data.dataset",
-    "pure_rollout": "dynamics.pure",
-    "rollout": "dynamics.rollout",
-    "write_viewer": "viewing.rollouts",
+_NAMES = {
+    "api": ["load"],
+    "data.dataset": ["open_dataset"],
+    "dynamics.pure": ["Start", "pure_rollout"],
+    "dynamics.rollout": ["rollout"],
+    "dynamics.step": ["reset", "step"],
+    "errors": ["InputError"],
+    "networks.model": ["Model"],
+    "scene.environment": ["Floor"],
+    "scene.scene": ["Scene"],
+    "viewing.rollouts": ["write_viewer"],
+    "world.world": ["Control", "State", "World"],
 }
+_MODULES = {name: module for module, names in _NAMES.items() for name in names}
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

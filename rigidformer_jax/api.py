@@ -4,10 +4,10 @@ import dataclasses
 from pathlib import Path
 from typing import Literal
 
+from rigidformer_jax.backend import Precision, resolve
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import PathLike
 from rigidformer_jax.networks.model import Model
-from rigidformer_jax.networks.precision import Precision, resolve
 from rigidformer_jax.networks.weights import load_weights
 
 BUNDLED = ("small", "compact")
@@ -15,9 +15,18 @@ OFFICIAL = ("movi_a", "movi_b", "movi_sphere")
 
 
 def load(source: PathLike, *, precision: Precision = "high", weights: Literal["ema", "raw"] | None = None) -> Model:
-    """Loads a `.safetensors` or `.pth` file, a run folder, or weights by name: `BUNDLED` or `OFFICIAL`.
+    """Loads weights.
 
-    `weights` chooses from a source that holds both kinds. A run folder gives its latest EMA by default.
+    Args:
+        source: a `.safetensors` or `.pth` file, a run folder, or a name of `BUNDLED` or `OFFICIAL`.
+        precision: of the matrix multiplications: "highest", "high" or "bfloat16".
+        weights: chooses from a source that holds both kinds. A run folder gives its latest EMA by default.
+
+    Returns:
+        The model, on JAX's default device.
+
+    Raises:
+        InputError: if the source is missing or damaged.
     """
     resolve(precision)
     if weights not in (None, "ema", "raw"):

@@ -1,5 +1,6 @@
 """Times this project, through `rf.rollout`, `evaluate` and `train` themselves."""
 
+import functools
 import json
 import statistics
 import tempfile
@@ -13,11 +14,12 @@ import rigidformer_jax as rf
 from experiments.speed.turns import Result, Turn, keep_to_two_cores, median_seconds
 from experiments.speed.workloads import WARMUP, Workload
 from rigidformer_jax import presets
-from rigidformer_jax.dynamics.unroll import scan
+from rigidformer_jax.backend import Precision
+from rigidformer_jax.dynamics.advance import unroll
 from rigidformer_jax.evaluation.report import evaluate
-from rigidformer_jax.networks.precision import Precision
 from rigidformer_jax.training.prefetcher import Prefetcher
 from rigidformer_jax.training.run import train
+from rigidformer_jax.world.packed import pack
 
 # In metres per frame squared, for all but a thousandth of the entries. Those may hang on a tie between nearest points.
 _TOLERANCES = {"highest": 2e-8, "high": 2e-7, "bfloat16": 1e-4}
@@ -31,10 +33,10 @@ def _memory() -> Result:
 
 def cpu_reference(workload: Workload, data: Path, weights: Path, out: Path, turn: Turn) -> Result:
     """Writes the first step's accelerations in float32. It runs in a process that sees only the CPU."""
-    model = rf.load(weights)
-    start, placement = model.pack(workload.scenes(data), slice(WARMUP - 2, WARMUP))
-    step = jax.jit(lambda network, start: scan(network, *start.unpack(), steps=1, precision="highest")[1])
-    np.save(out, np.asarray(step(model.network, start).acceleration)[0, placement.slot])
+    model, scenes = rf.load(weights), workload.scenes(data)
+    world, state, placement = pack(scenes, model.network.shapes_type, slice(WARMUP - 2, WARMUP))
+    _, step = jax.jit(functools.partial(unroll, steps=1, precision="highest"))(model.network, world, state)
+    np.save(out, np.asarray(step.prediction.acceleration)[0, placement.slot])
     return {"written": True}
 
 
@@ -79,8 +81,8 @@ def update_time(preset: str, dataset: str, windows: int, data: Path, turn: Turn)
     config.training.update(batch_size=windows, updates_per_epoch=1000)
     config.run.log_every = _SETTLING
 
-    def wait_for_turn(feed: Prefetcher) -> None:
-        feed.compile_ahead()
+    def wait_for_turn(prefetcher: Prefetcher) -> None:
+        prefetcher.compile_ahead()
         turn()
 
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(Prefetcher, "wait_until_ready", wait_for_turn):

@@ -1,7 +1,7 @@
 """Our side of the comparison."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import numpy as np
@@ -12,19 +12,20 @@ from porting.keys import to_theirs
 from porting.parity.results import LOSSES, ROLLOUT_STEPS, UPDATES, WARMUP_FRAMES, Arrays, Results, Updates
 from porting.parity.scenes import Fields
 from porting.parity.ties import Choices
-from porting.stages import padded_points, teacher_forced
+from porting.stages import GivenWindows, padded_points, teacher_forced
 from rigidformer_jax import presets
+from rigidformer_jax.dynamics.rollout import by_scene, run_chunks
 from rigidformer_jax.dynamics.trajectory import Trajectory
-from rigidformer_jax.dynamics.unroll import unroll
 from rigidformer_jax.networks.folding import fold
 from rigidformer_jax.networks.mode import Mode
 from rigidformer_jax.networks.model import settings_of
-from rigidformer_jax.networks.rigidformer.features import point_features
-from rigidformer_jax.networks.rigidformer.network import RigidFormer
+from rigidformer_jax.networks.network import Prediction
+from rigidformer_jax.networks.rigidformer.network import Context, RigidFormer
+from rigidformer_jax.networks.rigidformer.points import Points, point_features
 from rigidformer_jax.scene.batch import Batch, as_batch
 from rigidformer_jax.training.recipe import make_trainer
 from rigidformer_jax.training.update import Optimizer, Trainer
-from rigidformer_jax.world.packed import Bodies, pack, slots_by_scene
+from rigidformer_jax.world.packed import PackedState, PackedWorld, pack
 
 
 def run_ours(network: RigidFormer, fields: Fields) -> tuple[Results, Choices, Choices]:
@@ -41,22 +42,22 @@ class _Watched(RigidFormer):
 
     seen: ClassVar[list[np.ndarray]] = []
 
-    def __call__(self, bodies: Bodies, context: Any, previous: Array, current: Array, mode: Mode) -> Array:
-        vectors = point_features(bodies, previous, current)[..., :3]
-        jax.debug.callback(lambda *both: _Watched.seen.append(np.concatenate(both, -1)), current, vectors, ordered=True)
-        return super().__call__(bodies, context, previous, current, mode)
+    def __call__(self, world: PackedWorld[Points], context: Context, state: PackedState, mode: Mode) -> Prediction:
+        points, displacements = world.shapes.observe(world, state)
+        vectors = point_features(world, points, displacements)[..., :3]
+        jax.debug.callback(lambda *both: _Watched.seen.append(np.concatenate(both, -1)), points, vectors, ordered=True)
+        return super().__call__(world, context, state, mode)
 
 
 def _rollout(network: RigidFormer, batch: Batch) -> tuple[Arrays, Choices]:
     warmup = min(WARMUP_FRAMES, batch.scenes[0].num_frames)
-    start, placement = pack(batch.scenes, slice(warmup - 2, warmup))
+    world, state, placement = pack(batch.scenes, Points, slice(warmup - 2, warmup))
     folded = fold(_Watched.of(network.config, network.tensors()), "highest")
     _Watched.seen.clear()
-    path = unroll(folded, start, steps=ROLLOUT_STEPS, precision="highest")
+    path = run_chunks(folded, world, state, steps=ROLLOUT_STEPS, precision="highest")
     jax.effects_barrier()
     seen = padded_points(np.concatenate(_Watched.seen[:ROLLOUT_STEPS]), batch, placement)
-    slots = slots_by_scene(batch.scenes, placement)
-    trajectory = Trajectory(batch, warmup, [(path, own) for own in slots])
+    trajectory = Trajectory(batch, warmup, list(by_scene(path, placement)))
     result = {"accel": trajectory.anchor_accelerations, "positions": trajectory.obj_positions[:, warmup:]}
     return result, Choices.of(seen[..., :3], seen[..., 3:], batch.point_mask)
 
@@ -67,8 +68,8 @@ class _KeepingGradient:
 
     optimizer: Optimizer
 
-    def rate(self, count: ArrayLike) -> Array:
-        return self.optimizer.rate(count)
+    def learning_rate_at(self, count: ArrayLike) -> Array:
+        return self.optimizer.learning_rate_at(count)
 
     def transformation(self) -> optax.GradientTransformation:
         return optax.chain(optax.trace(decay=0.0), self.optimizer.transformation())
@@ -83,7 +84,7 @@ def _updates(network: RigidFormer, batch: Batch) -> Updates:
     config.model.update(settings_of(network))
     trainer = make_trainer(config, updates_per_epoch=1)
     trainer = dataclasses.replace(trainer, optimizer=_KeepingGradient(trainer.optimizer))
-    windows, start = pack(batch.scenes)[0], jax.jit(trainer.start)(network.tensors())
+    windows, start = GivenWindows.of(batch)[0], jax.jit(trainer.start)(network.tensors())
     state, metrics = _update(trainer, start, windows)
     gradient, history = state.optimizer[0].trace, [metrics]
     for _ in range(UPDATES - 1):

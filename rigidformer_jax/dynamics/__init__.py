@@ -1,1 +1,1 @@
-"""From accelerations to motion: one step, and many."""
+"""Motion: one step, and many."""

@@ -1,23 +1,32 @@
-"""Rolls out users' scenes: checks them, shares them out over compiled programs, and gathers the result."""
+"""Rolls out users' scenes: checks them, shards them over compiled programs, and gathers the result."""
 
+import functools
 import numbers
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
+import jax
 import numpy as np
+from jaxtyping import Array
+from numpy.typing import ArrayLike
 
-from rigidformer_jax.dynamics.trajectory import Trajectory
-from rigidformer_jax.dynamics.unroll import Path, unroll
+from rigidformer_jax.backend import Precision, resolve, rollout_options
+from rigidformer_jax.dynamics.advance import unroll
+from rigidformer_jax.dynamics.step import check_control, check_starts
+from rigidformer_jax.dynamics.trajectory import Path, Trajectory
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.networks.model import Model
-from rigidformer_jax.networks.precision import resolve
+from rigidformer_jax.networks.network import Network
 from rigidformer_jax.scene.batch import Batch, as_batch
 from rigidformer_jax.scene.checks import MAX_ARRAY_BYTES, MAX_FRAMES, check_limit
 from rigidformer_jax.scene.scene import Scene
 from rigidformer_jax.world.capacity import Sizes
-from rigidformer_jax.world.packed import sizes_of, slots_by_scene
+from rigidformer_jax.world.layout import Placement
+from rigidformer_jax.world.packed import PackedState, PackedWorld, pack, sizes_of
+from rigidformer_jax.world.segments import starts
+from rigidformer_jax.world.world import Control
 
+# Rollouts of every length run one compiled scan of this many steps, as often as they need.
+CHUNK = 16
 # What one program takes on, which keeps its memory to a few GB. A larger scene runs alone.
 _MOST_TILES = 8192
 _MOST_PAIRS = 2**21
@@ -30,31 +39,78 @@ class Diverged(InputError):
 
 def rollout(
     model: Model,
-    batch: Mapping[str, Any] | Scene | Sequence[Scene] | Batch,
+    batch: Mapping[str, ArrayLike] | Scene | Sequence[Scene] | Batch,
     num_frames: int,
     warmup_frames: int | None = None,
+    *,
+    controls: Control | None = None,
 ) -> Trajectory:
-    """Continues each scene from its first `warmup_frames` frames, by default all of them, to `num_frames` in all.
+    """Continues scenes, and brings the result to the host.
 
-    `batch` is a `Scene`, a list of them, or a dict of the author's batch fields.
+    Args:
+        batch: a `Scene`, a list of them, or a dict of the author's batch fields.
+        num_frames: in all, with the warm-up.
+        warmup_frames: how many of each scene's first frames are given. All are, by default.
+        controls: as for `step`, with a leading axis of steps.
+
+    Returns:
+        A mapping of NumPy arrays, such as `positions` [scenes, frames, bodies, 3] in m.
+
+    Raises:
+        InputError: if the weights were not trained for a scene or with forces, or the result is not finite.
     """
-    batch = as_batch(batch)
+    batch, shapes = as_batch(batch), model.network.shapes_type
+    check_control(controls)
     warmup_frames = _check(model, batch.scenes, num_frames, warmup_frames)
     last_two = slice(warmup_frames - 2, warmup_frames)
     check_starts(model, batch.scenes, last_two)
-    paths: dict[int, tuple[Path, np.ndarray]] = {}
-    for indices in _shares(sizes_of(batch.scenes, paired=model.network.searches_points)):
-        scenes = [batch.scenes[index] for index in indices]
-        start, placement = model.pack(scenes, last_two)
-        network = model.folded(bodies=len(start.layout.points))
-        path = unroll(network, start, steps=num_frames - warmup_frames, precision=resolve(model.precision))
+    paths: dict[int, Path] = {}
+    for indices in _shards(sizes_of(batch.scenes, paired=shapes.paired)):
+        world, state, placement = pack([batch.scenes[index] for index in indices], shapes, last_two)
+        network = model.folded(bodies=placement.num_slots)
+        path = run_chunks(network, world, state, steps=num_frames - warmup_frames, precision=resolve(model.precision))
         # A rotation that is not finite shows here too, through the floor's lift.
-        if not np.isfinite(path.pose.translation).all():
-            frame = warmup_frames + np.argwhere(~np.isfinite(path.pose.translation))[0, 0]
+        if not np.isfinite(path.centres).all():
+            frame = warmup_frames + np.argwhere(~np.isfinite(path.centres))[0, 0]
             raise Diverged(f"the rollout is not finite from frame {frame} on: the weights cannot handle this input.")
-        slots = slots_by_scene(scenes, placement)
-        paths.update(zip(indices, ((path, own) for own in slots), strict=True))
+        paths.update(zip(indices, by_scene(path, placement), strict=True))
     return Trajectory(batch, warmup_frames, [paths[index] for index in range(len(paths))])
+
+
+def _chunk(
+    weights: list[Array],
+    world: PackedWorld,
+    state: PackedState,
+    structure: jax.tree_util.PyTreeDef,
+    precision: Precision,
+) -> tuple[PackedState, tuple[Array, ...]]:
+    """The network comes flattened, which makes a call much cheaper."""
+    state, steps = unroll(structure.unflatten(weights), world, state, steps=CHUNK, precision=precision)
+    return state, (steps.state.centres, steps.state.quaternions, steps.prediction.acceleration)
+
+
+@functools.cache
+def _compiled_chunk(**options: bool | str) -> jax.stages.Wrapped:
+    return jax.jit(_chunk, static_argnums=(3, 4), compiler_options=options)
+
+
+def run_chunks(network: Network, world: PackedWorld, state: PackedState, *, steps: int, precision: Precision) -> Path:
+    weights, structure = jax.tree.flatten(network)
+    world, state = jax.device_put((world, state))
+    chunk = _compiled_chunk(**rollout_options(precision, bodies=len(world.mass), large_matrices=network.large_matrices))
+    chunks = []
+    for _ in range(-(-steps // CHUNK)):
+        state, arrays = chunk(weights, world, state, structure, precision)
+        for array in arrays:
+            array.copy_to_host_async()
+        chunks.append(arrays)
+    return Path(*(np.concatenate(arrays)[:steps] for arrays in zip(*chunks, strict=True)))
+
+
+def by_scene(path: Path, placement: Placement) -> Iterator[Path]:
+    counts = placement.sizes.bodies
+    for first, count in zip(placement.slot[starts(counts)], counts, strict=True):
+        yield Path(*(values[:, first : first + count] for values in path))
 
 
 def _check(model: Model, scenes: Sequence[Scene], num_frames: int, warmup_frames: int | None) -> int:
@@ -79,27 +135,11 @@ def _check(model: Model, scenes: Sequence[Scene], num_frames: int, warmup_frames
     return int(warmup_frames)
 
 
-def check_starts(model: Model, scenes: Sequence[Scene], frames: slice) -> None:
-    """Checks the two frames that a rollout starts from. One warning tells of all overlaps that the network accepts."""
-    overlaps = []
-    for index, scene in enumerate(scenes):
-        # Checks look at a scene's end. One that needs no cut remembers its overlap for the next rollout.
-        start = scene if frames.stop in (None, scene.num_frames) else scene.cut(frames)
-        name = f"scene {index}" if len(scenes) > 1 else ""
-        with naming(name):
-            model.check(start)
-        if start.overlap:
-            overlaps.append(f"{name}: {start.overlap}" if name else start.overlap)
-    if overlaps:
-        others = f" {len(overlaps)} of the {len(scenes)} scenes start with an overlap." if len(overlaps) > 1 else ""
-        warnings.warn(f"{overlaps[0]} The motion that follows is not physical.{others}", stacklevel=3)
-
-
-def _shares(sizes: Sizes) -> Iterator[list[int]]:
+def _shards(sizes: Sizes) -> Iterator[list[int]]:
     """Sets of scenes that run together. Very unequal ones do not, since all would be padded to the largest."""
     tiles, pairs = sizes.scene_tiles, sizes.scene_pairs
     size_class = np.ceil(np.log2(np.maximum(sizes.bodies, 16)))
     for value in np.unique(size_class):
         members = np.flatnonzero(size_class == value)
         parts = np.ceil(max(tiles[members].sum() / _MOST_TILES, pairs[members].sum() / _MOST_PAIRS))
-        yield from (share.tolist() for share in np.array_split(members, min(int(parts), len(members))))
+        yield from (shard.tolist() for shard in np.array_split(members, min(int(parts), len(members))))

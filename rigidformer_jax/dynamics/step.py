@@ -1,71 +1,193 @@
-"""One step: the network, Verlet integration, the rigid fit and the floor."""
+"""`reset` and `step`: the simulator as a pure function, for users' own loops."""
 
-from typing import Any, NamedTuple
+import contextlib
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
 
+import jax
+import jax.extend.core
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
 
-from rigidformer_jax.geometry.arrays import amin
-from rigidformer_jax.geometry.kabsch import kabsch
-from rigidformer_jax.geometry.pose import UP, Pose
+from rigidformer_jax.backend import Precision, kernel_form, resolve
+from rigidformer_jax.dynamics.advance import advance
+from rigidformer_jax.errors import InputError, naming
+from rigidformer_jax.networks.folding import fold
 from rigidformer_jax.networks.mode import Mode
+from rigidformer_jax.networks.model import Model
 from rigidformer_jax.networks.network import Network
-from rigidformer_jax.scene.environment import ALLOWED_DEPTH
-from rigidformer_jax.world.packed import Bodies
+from rigidformer_jax.scene.batch import Batch, as_batch
+from rigidformer_jax.scene.environment import GRAVITY_TOLERANCE
+from rigidformer_jax.scene.scene import Scene
+from rigidformer_jax.world.layout import Layout, on_host
+from rigidformer_jax.world.packed import Shapes, pack
+from rigidformer_jax.world.segments import filled
+from rigidformer_jax.world.world import PROPERTIES, Control, MadeFor, Packing, State, World, is_traced
 
 
-class Motion(NamedTuple):
-    """Where accelerations take each body, before the floor acts."""
+def reset(model: Model, scene: Scene | Sequence[Scene] | Batch) -> tuple[World, State]:
+    """Puts a scene on the device, ready for `step`.
 
-    free_anchors: Float[Array, "T O 4 3"]
-    rigid_anchors: Float[Array, "T O 4 3"]
-    pose: Pose  # of `Bodies.template`
+    Args:
+        scene: one scene, or a list that has one gravity and one floor. The bodies of a list stand scene after scene in
+            every array, and each touches only those of its own scene.
 
+    Returns:
+        The world, and the state at the scene's last frame. For a starting pose, that is the free-flight frame 1.
 
-class Step(NamedTuple):
-    acceleration: Float[Array, "T O 4 3"]
-    motion: Motion
-    pose: Pose  # with the floor's lift
-    points: Float[Array, "T K P 3"]
-
-
-def integrate(
-    bodies: Bodies,
-    acceleration: Float[Array, "T O 4 3"],
-    previous: Float[Array, "T K P 3"],
-    current: Float[Array, "T K P 3"],
-) -> Motion:
-    """Moves each anchor on its own, and then finds the rigid motion that comes closest."""
-    layout = bodies.layout
-    stride = layout.body_stride[:, None, None]
-    free = stride**2 * acceleration + 2 * layout.at_anchors(current) - layout.at_anchors(previous)
-    template = layout.at_anchors(bodies.template[None])
-    pose = kabsch(template, free)
-    return Motion(free, pose.apply(template), pose)
-
-
-def place_points(bodies: Bodies, pose: Pose) -> Float[Array, "T K P 3"]:
-    return Pose(*map(bodies.layout.to_tiles, pose)).apply(bodies.template)
-
-
-def rest_on_floor(bodies: Bodies, pose: Pose) -> Pose:
-    """Raises each body that has sunk deeper than `ALLOWED_DEPTH`."""
-    layout = bodies.layout
-    lowest_by_tile = amin(place_points(bodies, pose)[..., 2], 2)
-    lowest = lowest_by_tile if layout.tiles_are_bodies else amin(lowest_by_tile[:, layout.tiles], 2)
-    # The lift becomes part of the next step's velocity, as it does in the author's rollout.
-    return pose.translated(jnp.maximum(0.0, -ALLOWED_DEPTH - lowest)[..., None] * UP)
+    Raises:
+        InputError: if the weights were not trained for the scene.
+    """
+    scenes, network = as_batch(scene).scenes, model.network
+    check_starts(model, scenes, slice(-2, None))
+    first = scenes[0]
+    if any((other.gravity, other.floor) != (first.gravity, first.floor) for other in scenes):
+        raise InputError("the scenes differ in their gravity or their floor, and a world has only one of each.")
+    packed, start, (_, slot, sizes, _) = pack(scenes, network.shapes_type, slice(-2, None))
+    origin = np.array([each.origin for each in scenes])[sizes.scene]
+    time_step = np.array([each.time_step for each in scenes])[sizes.scene]
+    centre = np.concatenate([each.centres_of_mass for each in scenes])
+    body = filled(len(packed.mass), slot, np.arange(len(slot)))
+    packing = Packing(packed, *map(on_host, (slot, body, origin.astype(np.float32), centre.astype(np.float32))))
+    strides = tuple(sorted({each.stride for each in scenes}))
+    world = World(
+        **{name: getattr(packed, name)[slot] for name in PROPERTIES},
+        gravity=on_host(np.array(first.gravity, np.float32)),
+        floor=first.floor,
+        time_step=on_host(np.array(time_step if len(strides) > 1 else first.time_step, np.float32)),
+        packing=packing,
+        made_for=MadeFor(network.kind, strides, first.frame_rate, network.limits),
+    )
+    world = jax.device_put(world)
+    return world, _unpack(world.packing, start.at(0))
 
 
-def step(
-    network: Network,
-    bodies: Bodies,
-    context: Any,
-    previous: Float[Array, "T K P 3"],
-    current: Float[Array, "T K P 3"],
-    mode: Mode,
-) -> Step:
-    acceleration = network(bodies, context, previous, current, mode)
-    motion = integrate(bodies, acceleration, previous, current)
-    pose = rest_on_floor(bodies, motion.pose)
-    return Step(acceleration, motion, pose, place_points(bodies, pose))
+_unpack = jax.jit(Packing.unpack)
+
+
+def check_starts(model: Model, scenes: Sequence[Scene], frames: slice) -> None:
+    """Checks the two frames that a rollout starts from. One warning tells of all overlaps that the network accepts."""
+    overlaps = []
+    for index, scene in enumerate(scenes):
+        # Checks look at a scene's end. One that needs no cut remembers its overlap for the next rollout.
+        start = scene if frames.stop in (None, scene.num_frames) else scene.cut(frames)
+        name = f"scene {index}" if len(scenes) > 1 else ""
+        with naming(name):
+            model.check(start)
+        if start.overlap:
+            overlaps.append(f"{name}: {start.overlap}" if name else start.overlap)
+    if overlaps:
+        others = f" {len(overlaps)} of the {len(scenes)} scenes start with an overlap." if len(overlaps) > 1 else ""
+        warnings.warn(f"{overlaps[0]} The motion that follows is not physical.{others}", stacklevel=3)
+
+
+def check_control(control: Control | None) -> None:
+    if control is not None and not isinstance(control, Control):
+        raise InputError(f"expected a Control, not a {type(control).__name__}.")
+    if given := [name for name, values in (control or Control())._asdict().items() if values is not None]:
+        raise InputError(f"the weights were not trained with {' or '.join(given)}.")
+
+
+def step(model: Model, world: World, state: State, control: Control | None = None) -> State:
+    """Advances a world by `world.time_step` seconds.
+
+    It is pure: `jax.jit`, `vmap`, `lax.scan`, `grad` and `jvp` work through it. A gradient keeps only the state of each
+    step, and computes the rest again. Pass `model` to the outermost `jax.jit` as an argument, and let loops inside
+    close over it: its weights are then brought into their fastest form once, and not in every step.
+
+    Args:
+        world: from `reset`, with a model of the same kind.
+        control: forces in N and torques in N m, [bodies, 3] in the world frame, held for the whole step.
+
+    Returns:
+        The next state. It is NaN if a traced gravity, which cannot be refused, is not that of the weights.
+
+    Raises:
+        InputError: if the weights were not trained for this world, or with forces.
+    """
+    if not (isinstance(model, Model) and isinstance(world, World) and isinstance(state, State)):
+        raise InputError("step takes a model, and then the world and the state that reset returns.")
+    if world.made_for.kind != model.network.kind:
+        raise InputError(
+            f"the world was made for a {world.made_for.kind} network, but this is a {model.network.kind} one. "
+            "Make it with this model."
+        )
+    model.check_view()
+    for stride in world.made_for.strides:
+        model.check_timing(stride, world.made_for.frame_rate)
+    check_control(control)
+    world.check(state)
+    return _step(resolve(model.precision), _prepared(model, world), (model.network, world, state))
+
+
+Prepared = tuple[Network, Any]  # a folded network, and its context
+Inputs = tuple[Network, World, State]
+
+
+def _prepared(model: Model, world: World) -> Prepared | None:
+    """What every step of a loop would compute alike. XLA does not move that out of loops, so this does.
+
+    It is computed where its inputs were made, outside the loop. None means that the weights were made right here, so
+    that folding them would serve this step alone.
+    """
+    precision, layout, shapes = resolve(model.precision), world.packing.world.layout, world.packing.world.shapes
+    if (outside := _where_made(model.network)) is None:
+        return None
+    with outside:
+        if is_traced(model.network):
+            network = _fold(model.network, precision, kernel_form(precision, bodies=layout.scene.size))
+        else:
+            network = model.folded(bodies=layout.scene.size)
+    with _where_made((network, layout, shapes)) or contextlib.nullcontext():
+        return network, _context(network, layout, shapes, precision)
+
+
+def _where_made(tree: object) -> contextlib.AbstractContextManager | None:
+    """Returns to the enclosing trace that all of these arrays belong to, if there is one."""
+    traces = {leaf._trace for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.core.Tracer)}
+    if not traces:
+        return jax.core.eval_context()
+    with jax.extend.core.take_current_trace() as current:
+        return None if len(traces) > 1 or current in traces else jax.extend.core.set_current_trace(*traces)
+
+
+_fold = jax.jit(fold, static_argnums=(1, 2))
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _context(network: Network, layout: Layout, shapes: Shapes, precision: Precision) -> Any:
+    return network.context(layout, shapes, Mode(precision))
+
+
+def _advance(precision: Precision, prepared: Prepared | None, inputs: Inputs) -> State:
+    network, world, state = inputs
+    packed = world.packed()
+    if prepared is None:
+        network = network.frozen()
+        prepared = network, network.context(packed.layout, packed.shapes, Mode(precision))
+    following = advance(prepared[0], packed, prepared[1], world.packing.pack(state).at(None), Mode(precision)).state
+    known = jnp.sum((world.gravity - np.array(world.made_for.limits.gravity)) ** 2) <= GRAVITY_TOLERANCE**2
+    return world.packing.unpack(jax.tree.map(lambda values: jnp.where(known, values[0], jnp.nan), following))
+
+
+def _advance_jvp(
+    precision: Precision, primals: tuple[Any, Inputs], tangents: tuple[Any, Inputs]
+) -> tuple[State, State]:
+    """Derivatives come from the network as it is defined, since folded kernels may hold only bfloat16."""
+    leaves, structure = jax.tree.flatten(primals[1])
+    moving = dict(enumerate(jax.tree.leaves(tangents[1])))
+    moving = {index: x for index, x in moving.items() if not isinstance(x, jax.custom_derivatives.SymbolicZero)}
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def of_moving(values: dict[int, jax.Array]) -> State:
+        inputs = jax.tree.unflatten(structure, [values.get(*pair) for pair in enumerate(leaves)])
+        return _advance(precision, None, inputs)
+
+    return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
+
+
+_differentiable = jax.custom_jvp(_advance, nondiff_argnums=(0,))
+_differentiable.defjvp(_advance_jvp, symbolic_zeros=True)
+_step = jax.jit(_differentiable, static_argnums=0)

@@ -1,18 +1,45 @@
-"""The type of the arrays in a packed batch."""
+"""Operations on small arrays, in the forms that stay accurate and differentiable on every device."""
 
 import functools
-from typing import Any, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+import numpy as np
+from jaxtyping import Array, Float
 
-# A NumPy array where the batch is built, and a JAX array once it is on a device.
-Data: TypeAlias = Any
+import rigidformer_jax.jax_fixes  # noqa: F401  Every module that computes imports this one.
+
+UP = np.array([0.0, 0.0, 1.0], np.float32)
+
+
+def matmul_f32(left: Float[Array, "... i j"], right: Float[Array, "... j k"]) -> Float[Array, "... i k"]:
+    """Written elementwise, so that a GPU cannot lower it to TF32."""
+    terms = [left[..., :, j, None] * right[..., None, j, :] for j in range(left.shape[-1])]
+    return sum(terms[1:], terms[0])
+
+
+def rotated(vector: Float[Array, "... 3"], rotation: Float[Array, "... 3 3"]) -> Float[Array, "... 3"]:
+    return matmul_f32(vector[..., None, :], rotation.mT)[..., 0, :]
+
+
+class AffineMap(NamedTuple):
+    """`x -> matrix @ x + offset`"""
+
+    matrix: Float[Array, "... 3 3"]
+    offset: Float[Array, "... 3"]
+
+    def __call__(self, points: Float[Array, "... points 3"]) -> Float[Array, "... points 3"]:
+        return matmul_f32(points, self.matrix.mT) + self.offset[..., None, :]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def amin(x: Array, axis: int) -> Array:
+    """A minimum whose gradient is always finite.
+
+    JAX's own finds the winner by comparing each entry with the result. When the compiler computes the entries a second
+    time and rounds them differently, none is equal, and the gradient is 0 / 0.
+    """
     return x.min(axis=axis)
 
 

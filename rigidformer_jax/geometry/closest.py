@@ -12,13 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from rigidformer_jax.geometry.arrays import amax
-from rigidformer_jax.geometry.pose import matmul_f32
+from rigidformer_jax.geometry.arrays import amax, matmul_f32
 
 # Lengths in this module are in units of the pair's size.
 _TEMPERATURES = np.concatenate([np.geomspace(0.1, 3e-4, 9), [3e-4]]).astype(np.float32)
 _PATCH_TEMPERATURE = 4e-3
-_STEP_SHARES = np.array([1.0, 0.3, 0.06], np.float32)
+_STEP_FRACTIONS = np.array([1.0, 0.3, 0.06], np.float32)
 
 Vector = Float[Array, "3 pairs"]
 Sides = Float[Array, "3 2 corners pairs"]  # the first hull mirrored through the origin, and the second
@@ -83,10 +82,10 @@ def _newton_step(sides: Sides, normal: Vector, temperature: Array) -> Vector:
     step = step * jnp.minimum(1, jnp.minimum(0.7, 40 * temperature) / length)
     move = step[0] * first + step[1] * second
 
-    trials = jax.lax.stop_gradient(_unit(normal[:, None] + _STEP_SHARES[:, None] * move[:, None]))
-    heights = jax.vmap(_along, (1, None))(trials / temperature, jax.lax.stop_gradient(sides))
+    candidates = jax.lax.stop_gradient(_unit(normal[:, None] + _STEP_FRACTIONS[:, None] * move[:, None]))
+    heights = jax.vmap(_along, (1, None))(candidates / temperature, jax.lax.stop_gradient(sides))
     best = jnp.argmin(jax.nn.logsumexp(heights, axis=2).sum(axis=1), axis=0)
-    return _unit(normal + jnp.asarray(_STEP_SHARES)[best] * move)
+    return _unit(normal + jnp.asarray(_STEP_FRACTIONS)[best] * move)
 
 
 def _meeting(moments: _Moments) -> tuple[Float[Array, "2 pairs"], list[Float[Array, "2 pairs"]]]:
@@ -110,7 +109,7 @@ def closest_points(first: Float[Array, "pairs corners 3"], second: Float[Array, 
     sides = jax.lax.optimization_barrier(sides.transpose(3, 0, 2, 1))
     start = _unit((centres[0] - centres[1]).T + jnp.array([0, 0, 1e-9])[:, None])
     normal, _ = jax.lax.scan(
-        lambda normal, heat: (_newton_step(sides, normal, heat), None), start, jnp.asarray(_TEMPERATURES)
+        lambda normal, temperature: (_newton_step(sides, normal, temperature), None), start, jnp.asarray(_TEMPERATURES)
     )
 
     tangents = _tangents(normal)

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from rigidformer_jax.geometry.pose import QUATERNION_FORM, Pose, matmul_f32, rotation_from_wxyz
+from rigidformer_jax.geometry.arrays import matmul_f32, rotated
+from rigidformer_jax.geometry.quaternions import normalised, product, rotate, rotation_matrix
 
 # The power 2^18 separates eigenvalues that differ by 1e-4, as those of a rod 100 times as long as it is thick do.
 _SQUARINGS = 18
@@ -13,11 +14,14 @@ _SQUARINGS_PER_RESCALE = 4
 
 
 @jax.jit
-def kabsch(source: Float[Array, "... points 3"], target: Float[Array, "... points 3"]) -> Pose:
-    """The least-squares pose from `source` to `target`. Points that all coincide get no rotation."""
-    source_mean, target_mean = source.mean(axis=-2, keepdims=True), target.mean(axis=-2, keepdims=True)
-    rotation = nearest_rotation(matmul_f32((target - target_mean).mT, source - source_mean))
-    return Pose(rotation, (target_mean - matmul_f32(source_mean, rotation.mT))[..., 0, :])
+def kabsch(
+    source: Float[Array, "... points 3"], target: Float[Array, "... points 3"]
+) -> tuple[Float[Array, "... 4"], Float[Array, "... 3"]]:
+    """The least-squares rotation, as a quaternion, and translation. Points that all coincide get no rotation."""
+    source_mean, target_mean = source.mean(axis=-2), target.mean(axis=-2)
+    covariance = matmul_f32((target - target_mean[..., None, :]).mT, source - source_mean[..., None, :])
+    quaternion = _nearest_rotation(covariance)
+    return quaternion, target_mean - rotate(source_mean, quaternion)
 
 
 def _norm(matrix: Float[Array, "... n n"]) -> Float[Array, "... 1 1"]:
@@ -28,37 +32,51 @@ def _trace(matrix: Float[Array, "... n n"]) -> Float[Array, "... 1 1"]:
     return sum(matrix[..., i, i, None, None] for i in range(matrix.shape[-1]))  # type: ignore[return-value]
 
 
-@jax.custom_jvp
-def nearest_rotation(matrix: Float[Array, "... 3 3"]) -> Float[Array, "... 3 3"]:
-    """The rotation R that maximises `trace(R^T matrix)`.
+def _horn(matrix: Float[Array, "... 3 3"]) -> Float[Array, "... 4 4"]:
+    """The symmetric N with `q^T N q = trace(R(q)^T matrix)` for every unit quaternion (Horn, 1987)."""
+    (xx, xy, xz), (yx, yy, yz), (zx, zy, zz) = (jnp.unstack(row, axis=-1) for row in jnp.unstack(matrix, axis=-2))
+    entries = [
+        *(xx + yy + zz, zy - yz, xz - zx, yx - xy),
+        *(zy - yz, xx - yy - zz, xy + yx, xz + zx),
+        *(xz - zx, xy + yx, yy - xx - zz, yz + zy),
+        *(yx - xy, xz + zx, yz + zy, zz - xx - yy),
+    ]
+    return jnp.stack(entries, axis=-1).reshape(*xx.shape, 4, 4)
 
-    Its quaternion is the leading eigenvector of Horn's 4 x 4 matrix, found here by repeated squaring: a few
-    elementwise operations, where an SVD is a solver call.
+
+@jax.custom_jvp
+def _nearest_rotation(matrix: Float[Array, "... 3 3"]) -> Float[Array, "... 4"]:
+    """The quaternion of the rotation R that maximises `trace(R^T matrix)`.
+
+    It is the leading eigenvector of Horn's matrix, found here by repeated squaring: a few elementwise operations,
+    where an SVD is a solver call.
     """
-    horn = jnp.sum((matrix / _norm(matrix))[..., None, None, :, :] * QUATERNION_FORM, axis=(-2, -1))
     # The eigenvalues lie within +-sqrt(3) and add up to zero, so this has positive ones that add up to one.
-    power = (horn + 1.75 * jnp.eye(4, dtype=horn.dtype)) / 7
+    power = (_horn(matrix / _norm(matrix)) + 1.75 * jnp.eye(4, dtype=matrix.dtype)) / 7
     for done in range(1, _SQUARINGS + 1):
         power = matmul_f32(power, power)
         if done % _SQUARINGS_PER_RESCALE == 0:
             power = power / _trace(power)
     # Every row is now a multiple of the eigenvector. The longest has the least rounding error.
-    longest = jnp.argmax(jnp.diagonal(power, axis1=-2, axis2=-1), axis=-1)
-    return rotation_from_wxyz(jnp.sum(jnp.where(jnp.arange(4)[:, None] == longest[..., None, None], power, 0), axis=-2))
+    longest, length = power[..., 0, :], power[..., 0, :1]
+    for row in range(1, 4):
+        diagonal = power[..., row, row, None]
+        longest, length = jnp.where(diagonal > length, power[..., row, :], longest), jnp.maximum(diagonal, length)
+    return normalised(longest)
 
 
-@nearest_rotation.defjvp
+@_nearest_rotation.defjvp
 def _nearest_rotation_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    # R^T M stays symmetric, which fixes the turn w of dR = R [w]x. The system's eigenvalues are sums of singular
-    # values. An SVD's own derivative divides by their differences, and so fails on symmetric bodies.
+    # R^T M stays symmetric, which fixes the w of dR = R [w]x. The system's eigenvalues are sums of singular values.
+    # An SVD's own derivative divides by their differences, and so fails on symmetric bodies.
     (matrix,), (tangent,) = primals, tangents
-    rotation, norm = nearest_rotation(matrix), _norm(matrix)
+    quaternion, norm = _nearest_rotation(matrix), _norm(matrix)
+    rotation = rotation_matrix(quaternion)
     stretch = matmul_f32(rotation.mT, matrix / norm)
     system = _trace(stretch) * jnp.eye(3, dtype=matrix.dtype) - (stretch + stretch.mT) / 2
     cofactors = jnp.cross(jnp.roll(system, -1, axis=-2), jnp.roll(system, -2, axis=-2))
     determinant = jnp.sum(system * cofactors, axis=(-2, -1), keepdims=True) / 3
     # Damping sends the derivative to zero where the rotation is undetermined, as it is for padding.
     inverse = cofactors * determinant / ((determinant**2 + 1e-12) * norm)
-    twist = jnp.cross(tangent, rotation).sum(axis=-2, keepdims=True)
-    turn = matmul_f32(twist, inverse)
-    return rotation, jnp.cross(rotation, turn)
+    w = rotated(jnp.cross(tangent, rotation).sum(axis=-2), inverse)
+    return quaternion, product(quaternion, jnp.concatenate([jnp.zeros_like(w[..., :1]), w / 2], axis=-1))

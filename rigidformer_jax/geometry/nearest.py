@@ -7,20 +7,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from rigidformer_jax.geometry.arrays import Data
-
-# Bounds the memory of a backend that writes out the distances before it takes their minimum.
-_BLOCK = (4, 8)
-_PAIRS_AT_ONCE = {"gpu": 2**19}
-_PAIRS_AT_ONCE_ELSEWHERE = 2**8
+from rigidformer_jax.backend import search_blocking
 
 
 class TilePairs(NamedTuple):
     """Which tiles each tile searches. Spare entries repeat real ones."""
 
-    query: Int[Data, " pairs"]
-    partner: Int[Data, " pairs"]
-    of_tile: Int[Data, "tiles partners"]
+    query: Int[Array, " pairs"]
+    partner: Int[Array, " pairs"]
+    of_tile: Int[Array, "tiles partners"]
 
 
 def _squared_distance(a: Float[Array, "3 ..."], b: Float[Array, "3 ..."]) -> Int[Array, "..."]:
@@ -32,7 +27,7 @@ def _squared_distance(a: Float[Array, "3 ..."], b: Float[Array, "3 ..."]) -> Int
 
 def _distance_to_partners(coordinates: Float[Array, "3 tiles places"], pairs: TilePairs) -> Int[Array, "pairs places"]:
     """The squared distance from each point of a pair's query to the nearest point of its partner."""
-    query_parts, partner_parts = _BLOCK if jax.default_backend() == "gpu" else (1, 1)
+    query_parts, partner_parts, at_once = search_blocking()
 
     def search(pair: tuple[Array, Array]) -> Array:
         queries, partners = coordinates[:, pair[0], None, :], coordinates[:, pair[1], :, None]
@@ -45,7 +40,6 @@ def _distance_to_partners(coordinates: Float[Array, "3 tiles places"], pairs: Ti
         lowest = jax.lax.reduce(minima, most, lambda a, b: list(map(jnp.minimum, a, b)), [minima[0].ndim - 2])
         return jnp.concatenate(lowest, axis=-1)
 
-    at_once = _PAIRS_AT_ONCE.get(jax.default_backend(), _PAIRS_AT_ONCE_ELSEWHERE)
     count = len(pairs.query)
     if count <= at_once:
         return search((pairs.query, pairs.partner))

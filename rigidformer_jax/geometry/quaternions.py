@@ -45,6 +45,11 @@ def rotation_matrix(wxyz: Float[AnyArray, "... 4"]) -> Float[AnyArray, "... 3 3"
     return w.__array_namespace__().stack(first + second + third, axis=-1).reshape(*w.shape, 3, 3)
 
 
+def rotate(vector: Float[AnyArray, "... 3"], wxyz: Float[AnyArray, "... 4"]) -> Float[AnyArray, "... 3"]:
+    first, *rest = _components(rotation_matrix(wxyz) * vector[..., None, :])
+    return sum(rest, first)
+
+
 def conjugate(wxyz: Float[AnyArray, "... 4"]) -> Float[AnyArray, "... 4"]:
     return _precise(wxyz) * np.array([1, -1, -1, -1], np.float32)
 

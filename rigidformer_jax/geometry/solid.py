@@ -21,6 +21,11 @@ class Solid(NamedTuple):
     centre: Float[np.ndarray, "3"]
     spread: Float[np.ndarray, "3 3"]  # the covariance of the volume about its centre
 
+    @property
+    def radius(self) -> float:
+        """From the centre to the farthest corner."""
+        return float(np.sqrt(np.square(self.parts - self.centre).sum(axis=-1).max()))
+
     def scaled(self, size: float) -> "Solid":
         return Solid(size * self.parts, size**3 * self.volume, size * self.centre, size**2 * self.spread)
 
@@ -69,9 +74,9 @@ def solid_of(points: Float[np.ndarray, "n 3"], labels: Int[np.ndarray, " n"] | N
 
     corners = np.concatenate(tetrahedra)
     volumes = np.abs(np.linalg.det(corners[:, 1:] - corners[:, :1])) / 6
-    shares = volumes / max(volumes.sum(), np.finfo(float).tiny)
-    centre = shares @ corners.mean(axis=1)
+    fractions = volumes / max(volumes.sum(), np.finfo(float).tiny)
+    centre = fractions @ corners.mean(axis=1)
     # A tetrahedron's second moment is that of its four corners and their sum, over 20.
     arms = np.concatenate([corners - centre, (corners - centre).sum(axis=1, keepdims=True)], axis=1)
-    spread = np.einsum("t,tki,tkj->ij", shares, arms, arms) / 20
+    spread = np.einsum("t,tki,tkj->ij", fractions, arms, arms) / 20
     return Solid(np.stack(parts) + origin, float(volumes.sum()), centre + origin, spread)

@@ -5,20 +5,15 @@ import operator
 import jax
 from flax import nnx
 
+from rigidformer_jax.backend import FOLDING_OPTIONS, KernelForm, Precision
 from rigidformer_jax.networks.layers import Dense
 from rigidformer_jax.networks.network import Network
-from rigidformer_jax.networks.precision import Form, Precision, narrow, stored
+from rigidformer_jax.networks.precision import narrow, stored
 
 
-def fold(network: Network, precision: Precision, form: Form = "plain") -> Network:
-    """Merges BatchNorm and adjacent linear layers, and stores kernels in this form.
-
-    Only parameters get a gradient through the result: statistics and constants are not to be trained.
-    """
+def fold(network: Network, precision: Precision, form: KernelForm = "plain") -> Network:
+    """Merges BatchNorm and adjacent linear layers, and stores kernels in this form."""
     network = nnx.clone(network)
-    for _, node in nnx.iter_graph(network):
-        if isinstance(node, nnx.Variable) and not isinstance(node, nnx.Param):
-            node.set_value(jax.lax.stop_gradient(node.get_value()))
     network.merge_layers()
     for _, layer in nnx.iter_graph(network):
         if type(layer) is Dense:
@@ -28,10 +23,7 @@ def fold(network: Network, precision: Precision, form: Form = "plain") -> Networ
     return network
 
 
-# Folding runs once, so a search for the fastest GPU kernels would cost a minute and gain nothing.
-compiled_fold = jax.jit(
-    fold, static_argnums=(1, 2), compiler_options={"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
-)
+compiled_fold = jax.jit(fold, static_argnums=(1, 2), compiler_options=FOLDING_OPTIONS)
 
 
 class Folds:
@@ -40,9 +32,9 @@ class Folds:
     def __init__(self) -> None:
         self._weights: list[jax.Array] = []
         self._structure: object = jax.tree.structure([])
-        self._forms: dict[tuple[Precision, Form], Network] = {}
+        self._forms: dict[tuple[Precision, KernelForm], Network] = {}
 
-    def of(self, network: Network, precision: Precision, form: Form) -> Network:
+    def of(self, network: Network, precision: Precision, form: KernelForm) -> Network:
         weights, structure = jax.tree.flatten(network)
         # An edit replaces a JAX array, but can change a NumPy array in place and leave no sign.
         if not all(isinstance(weight, jax.Array) for weight in weights):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, UInt32
 
-from rigidformer_jax.networks.precision import Precision
+from rigidformer_jax.backend import Precision
 
 
 @dataclasses.dataclass

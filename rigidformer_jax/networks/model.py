@@ -2,21 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import jax
+import numpy as np
 from flax import nnx
 
+from rigidformer_jax.backend import Precision, kernel_form, resolve
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.networks.compact.network import Compact
 from rigidformer_jax.networks.folding import Folds
 from rigidformer_jax.networks.network import Network
-from rigidformer_jax.networks.precision import Precision, fastest_form, resolve
 from rigidformer_jax.networks.rigidformer.network import RigidFormer
 from rigidformer_jax.scene.scene import Scene
-from rigidformer_jax.world.packed import PackedFrames, pack
-from rigidformer_jax.world.placement import Placement
 
 NETWORKS: Mapping[str, type[Network]] = {network.kind: network for network in (RigidFormer, Compact)}
 
@@ -50,14 +49,22 @@ def read_settings(settings: Mapping[str, Any]) -> tuple[type[Network], Any]:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model:
-    """A pytree whose leaves are the weights."""
+    """A network and what it was trained for. It is a pytree whose leaves are the weights.
+
+    Attributes:
+        strides: the numbers of frames that a step may take.
+        frame_rate: in Hz.
+        source: where the weights came from, in words.
+        precision: of the matrix multiplications.
+        view: what the bodies' points were in training.
+    """
 
     network: Network = dataclasses.field(repr=False)
     strides: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
     frame_rate: float = dataclasses.field(metadata=_STATIC)
-    source: str = dataclasses.field(metadata=_STATIC)  # where the weights came from, in words
+    source: str = dataclasses.field(metadata=_STATIC)
     precision: Precision = dataclasses.field(default="high", metadata=_STATIC)
-    view: View = dataclasses.field(default="full", metadata=_STATIC)  # what its bodies' points were in training
+    view: View = dataclasses.field(default="full", metadata=_STATIC)
 
     @functools.cached_property
     def _folds(self) -> Folds:
@@ -66,7 +73,7 @@ class Model:
     def folded(self, *, bodies: int) -> Network:
         """The network, as it is now, in its fastest form for steps of this many bodies."""
         precision = resolve(self.precision)
-        return self._folds.of(self.network, precision, fastest_form(precision, bodies=bodies))
+        return self._folds.of(self.network, precision, kernel_form(precision, bodies=bodies))
 
     def trainable(self) -> "Model":
         """True for each parameter, and False for statistics and constants: a `mask` for optax's weight decay."""
@@ -79,11 +86,9 @@ class Model:
     def check(self, scene: Scene) -> None:
         self.check_view()
         self.check_timing(scene.stride, scene.frame_rate)
+        self.network.limits.check_gravity(np.array(scene.gravity))
+        self.network.limits.check_floor(scene.floor)
         self.network.check(scene)
-
-    def pack(self, scenes: Sequence[Scene], frames: slice) -> tuple[PackedFrames, Placement]:
-        packed, placement = pack(scenes, frames, paired=self.network.searches_points)
-        return packed._replace(solids=self.network.solids(scenes, placement)), placement
 
     def check_view(self, view: View = "full") -> None:
         """A scene's points are taken for whole shapes, since nothing in them says otherwise."""

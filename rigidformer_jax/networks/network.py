@@ -1,18 +1,20 @@
 """What the step, the rollout and the trainer ask of a network."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
+import jax
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
 from rigidformer_jax.networks.mode import Mode
-from rigidformer_jax.networks.precision import Precision
 from rigidformer_jax.scene.scene import Scene
-from rigidformer_jax.world.packed import Bodies
-from rigidformer_jax.world.placement import Placement
+from rigidformer_jax.world.layout import Layout
+from rigidformer_jax.world.packed import PackedState, PackedWorld, Shapes, ShapesT
+from rigidformer_jax.world.world import Limits
 
+ContextT = TypeVar("ContextT")
 Tensors = dict[str, Array]
 
 
@@ -20,43 +22,42 @@ class Constant(nnx.Variable):
     """Saved with the weights, but neither trained nor measured."""
 
 
-class Network(nnx.Module):
-    """Maps two frames of points to the acceleration of each body's four anchors."""
+class Prediction(NamedTuple):
+    state: PackedState  # one step later, before the floor acts
+    acceleration: Float[Array, "T O 4 3"]  # of each anchor, in metres per frame squared, gravity included
+
+
+class Network(nnx.Module, Generic[ShapesT, ContextT]):
+    """Maps the state of some scenes to the next one."""
 
     kind: ClassVar[str]
     config_type: ClassVar[type]
-    searches_points: ClassVar[bool]  # for their nearest, which takes `Layout.pairs`
+    shapes_type: ClassVar[type[Shapes]]
+    limits: ClassVar[Limits] = Limits()
+    large_matrices: ClassVar[bool] = False  # whether it pays to tune their multiplications
 
     def __init__(self, config: Any, rng: np.random.Generator | None = None) -> None:
         """Draws starting weights from `rng`. Without one they are placeholders."""
         self.config = config
 
     def check(self, scene: Scene) -> None:
-        """Fails for a scene that this network cannot handle."""
+        """Fails for a scene whose shapes or last two frames this network cannot handle."""
 
-    def solids(self, scenes: Sequence[Scene], placement: Placement) -> Any:
-        """The arrays that this network wants as `Bodies.solids`."""
-        return None
-
-    def context(self, bodies: Bodies, mode: Mode) -> Any:
+    def context(self, layout: Layout, shapes: ShapesT, mode: Mode) -> ContextT:
         """What is computed once for a rollout or a window, since no step changes it."""
         raise NotImplementedError
 
-    def __call__(
-        self,
-        bodies: Bodies,
-        context: Any,
-        previous: Float[Array, "T K P 3"],
-        current: Float[Array, "T K P 3"],
-        mode: Mode,
-    ) -> Float[Array, "T O 4 3"]:
-        """Accelerations in metres per frame squared, gravity included. The T steps do not affect each other."""
+    def __call__(self, world: PackedWorld[ShapesT], context: ContextT, state: PackedState, mode: Mode) -> Prediction:
+        """The T states do not affect each other."""
         raise NotImplementedError
 
-    def gpu_options(self, precision: Precision, *, bodies: int) -> dict[str, bool | str]:
-        """The compiler's options for rollouts of this many bodies."""
-        # A search for the products' fastest kernels doubles the time to compile.
-        return {"xla_gpu_enable_triton_gemm": False}
+    def frozen(self) -> Self:
+        """The same network, in which only parameters get a gradient: statistics and constants are not trained."""
+        network = nnx.clone(self)
+        for variable in network._variables().values():
+            if not isinstance(variable, nnx.Param):
+                variable.set_value(jax.lax.stop_gradient(variable.get_value()))
+        return network
 
     def merge_layers(self) -> None:
         """Merges, in place, the layers that inference need not keep apart."""

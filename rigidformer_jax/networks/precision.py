@@ -1,19 +1,14 @@
-"""Matrix products at each precision. Geometry does not come through here: it is always float32."""
+"""Matrix multiplications at each precision. Geometry does not come through here: it is always float32."""
 
 import math
-from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, BFloat16, Float
 
-from rigidformer_jax.errors import InputError
+from rigidformer_jax.backend import KernelForm, Precision
 
-Precision = Literal["highest", "high", "bfloat16"]
-Form = Literal["plain", "split", "transposed"]
-# Up to this many bodies, a step takes the time of reading the weights and not that of the arithmetic.
-FEW_BODIES = 32
 _FITS_IN_CACHE = 2**17  # entries of a kernel
 
 
@@ -24,23 +19,6 @@ class Transposed(struct.PyTreeNode):
 
     def __getitem__(self, index: int) -> "Transposed":
         return Transposed(self.array[index])
-
-
-def resolve(precision: str) -> Precision:
-    """The precision that this machine uses when asked for `precision`."""
-    if precision not in get_args(Precision):
-        raise InputError(f"precision is {precision!r}, but it must be one of {', '.join(get_args(Precision))}.")
-    # Three bfloat16 passes only pay where there are matrix units.
-    if precision == "high" and jax.default_backend() == "cpu":
-        return "highest"
-    return "highest" if any(map(_lacks_bfloat16, jax.devices())) else precision  # type: ignore[return-value]
-
-
-def _lacks_bfloat16(device: jax.Device) -> bool:
-    """NVIDIA's GPUs before Ampere refuse the products of `high`, and emulate those of `bfloat16` in float32."""
-    # NVIDIA's capabilities read "7.5", and AMD's "gfx90a".
-    major = getattr(device, "compute_capability", "").partition(".")[0]
-    return major.isdigit() and int(major) < 8
 
 
 def narrow(x: Array, precision: Precision) -> Array:
@@ -64,21 +42,7 @@ def _split(x: Float[Array, "*shape"]) -> tuple[BFloat16[Array, "*shape"], BFloat
     return high.astype(jnp.bfloat16), (x - high).astype(jnp.bfloat16)
 
 
-def fastest_form(precision: Precision, *, bodies: int) -> Form:
-    """How to store constant kernels for steps of this many bodies.
-
-    "split" makes the three passes of `high` one bfloat16 product of triple depth. That is faster for many rows. For
-    few, the time goes into reading the kernel, which is then half as large again.
-
-    "transposed" is for few rows on a CPU, whose library repacks the right factor in every product. That should be the
-    rows and not the kernel.
-    """
-    if bodies > FEW_BODIES:
-        return "split" if precision == "high" else "plain"
-    return "transposed" if precision == "highest" and jax.default_backend() == "cpu" else "plain"
-
-
-def stored(kernel: Float[Array, "... in out"], precision: Precision, form: Form) -> Array | Transposed:
+def stored(kernel: Float[Array, "... in out"], precision: Precision, form: KernelForm) -> Array | Transposed:
     """A constant kernel as `matmul` reads it in this form."""
     if form == "transposed" and math.prod(kernel.shape[-2:]) > _FITS_IN_CACHE:
         return Transposed(kernel.mT)
@@ -100,7 +64,7 @@ def _widened(x: Float[Array, "... fewer"], width: int) -> Float[Array, "... widt
 
 
 def _from_the_left(x: Float[Array, "... in"], kernel: Float[Array, "*stack out in"]) -> Float[Array, "... out"]:
-    # The barriers keep the compiler from turning the product around again.
+    # The barriers keep the compiler from transposing the multiplication again.
     columns = jax.lax.optimization_barrier(x.reshape(*kernel.shape[:-2], -1, x.shape[-1]).mT)
     return jax.lax.optimization_barrier(kernel @ columns).mT.reshape(*x.shape[:-1], -1)
 
@@ -115,6 +79,6 @@ def matmul(
     if precision == "high" and kernel.dtype == jnp.bfloat16:
         tripled = _tripled(_widened(x, kernel.shape[-2] // 3))
         product = jnp.einsum(subscripts, tripled, kernel, preferred_element_type=x.dtype)
-        # Fused with what follows, a stack of products would not go to cuBLAS, and would take 40% longer.
+        # Fused with what follows, a stack of them would not go to cuBLAS, and would take 40% longer.
         return product if kernel.ndim == 2 else jax.lax.optimization_barrier(product)
     return einsum(subscripts, _widened(x, kernel.shape[-2]), kernel, precision)

@@ -1,1 +1,1 @@
-"""Scenes as users give them, their checks, and the static-shape form that the device computes on."""
+"""Scenes as users give them, and their checks. All of it runs on the host."""

@@ -7,7 +7,8 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from rigidformer_jax.errors import InputError, naming
-from rigidformer_jax.scene.body import make_body, point_order
+from rigidformer_jax.geometry.quaternions import IDENTITY, rotation_matrix
+from rigidformer_jax.scene.body import Properties, make_body, point_order
 from rigidformer_jax.scene.checks import (
     ANCHORS,
     as_array,
@@ -16,9 +17,10 @@ from rigidformer_jax.scene.checks import (
     check_version_field,
     refuse_near_misses,
     shaped,
+    unit_quaternions,
 )
 from rigidformer_jax.scene.environment import FRAME_RATE
-from rigidformer_jax.scene.scene import Scene, check_size, check_timing, rotations_from_wxyz
+from rigidformer_jax.scene.scene import Scene, check_size, check_timing
 
 FORMAT_VERSION = 1
 
@@ -116,7 +118,7 @@ def _scene(fields: Mapping[str, Any], real: Bool[np.ndarray, " O"], mask: Bool[n
     stride, frame_rate = _timing(fields)
     rotations = None
     if "quaternions" in fields:
-        rotations = rotations_from_wxyz(np.where(real[:, None], fields["quaternions"], [1.0, 0.0, 0.0, 0.0]))
+        rotations = rotation_matrix(unit_quaternions(np.where(real[:, None], fields["quaternions"], IDENTITY)))
     bodies = []
     for slot in np.flatnonzero(real):
         with naming(f"body {slot}"):
@@ -127,7 +129,7 @@ def _scene(fields: Mapping[str, Any], real: Bool[np.ndarray, " O"], mask: Bool[n
                 check_finite(poses[0], "positions", "frame")
             order = _order(fields, slot, mask[slot], points[0] if reference is None else reference)
             parts = fields["vtx_part"][slot, mask[slot]] if "vtx_part" in fields else None
-            properties = fields["phys_params"][slot].astype(float)
+            properties = Properties(*fields["phys_params"][slot].astype(float))
             bodies.append(make_body(points, properties, reference=reference, order=order, poses=poses, parts=parts))
     return Scene(tuple(bodies), int(stride), frame_rate)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -16,17 +17,23 @@ _ROUNDING = 1e-5
 _NOISE = 0.03
 
 
+class Properties(NamedTuple):
+    mass: float  # kg
+    friction: float
+    restitution: float
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Body:
     """A checked body. Points are in world coordinates and in the caller's order."""
 
-    points: Float[np.ndarray, "frames points 3"]
-    rigid_points: Float[np.ndarray, "frames points 3"]  # `points` with any noise taken out
+    points: Float[np.ndarray, "frames points 3"]  # as they were given
+    shape: Float[np.ndarray, "points 3"]  # the points in the body's own frame, with any noise taken out
     reference: Float[np.ndarray, "points 3"]  # the points when the scene began
     order: Int[np.ndarray, " points"]  # farthest points first; the first four are the anchors
-    positions: Float[np.ndarray, "frames 3"]
+    positions: Float[np.ndarray, "frames 3"]  # of its own frame
     rotations: Float[np.ndarray, "frames 3 3"]
-    properties: Float[np.ndarray, "3"]  # mass, friction, restitution
+    properties: Properties
     known_solid: Solid | None = None
     whole: "Body | None" = None  # the body that this one was cut from, which keeps the solid for both
 
@@ -35,16 +42,19 @@ class Body:
         """The body's volume in its own frame: its mesh's convex parts, or else the convex hull of its points."""
         if self.whole:
             return self.whole.solid
-        return self.known_solid or solid_of((self.rigid_points[0] - self.positions[0]) @ self.rotations[0])
+        return self.known_solid or solid_of(self.shape)
+
+    def posed(self, frame: int) -> Float[np.ndarray, "points 3"]:
+        return self.shape @ self.rotations[frame].T + self.positions[frame]
 
     def cut(self, frames: slice) -> "Body":
-        paths = {name: getattr(self, name)[frames] for name in ("points", "rigid_points", "positions", "rotations")}
+        paths = {name: getattr(self, name)[frames] for name in ("points", "positions", "rotations")}
         return dataclasses.replace(self, whole=self, **paths)
 
 
 def make_body(
     points: Float[np.ndarray, "frames points 3"],
-    properties: Float[np.ndarray, "3"],
+    properties: Properties,
     *,
     reference: Float[np.ndarray, "points 3"] | None = None,
     order: Int[np.ndarray, " points"] | None = None,
@@ -62,14 +72,12 @@ def make_body(
     if misfit.max() > tolerance:
         frame = int(np.argmax(misfit > tolerance))
         raise _not_rigid(f"frames 0 and {frame}", misfit[frame])
-    rigid_points = points
+    first = points[0]
     if misfit.max() > _ROUNDING:
-        # A velocity is the difference of two frames, so noise on the four anchors would become motion.
-        shape = ((points - centres[:, None]) @ rotations).mean(axis=0)
-        rigid_points = shape @ rotations.mT + centres[:, None]
+        first = ((points - centres[:, None]) @ rotations).mean(axis=0) + centres[0]
 
     if reference is None:
-        reference = rigid_points[0]
+        reference = first
     else:
         check_finite(reference, "its reference", "point")
         reference_misfit = _fit(points[0], reference[None])[2][0]
@@ -80,18 +88,23 @@ def make_body(
         order = point_order(reference)
     if is_collinear(reference[order[:ANCHORS]]):
         raise InputError("its four anchors are collinear, which leaves its rotation undetermined.")
-    positions, rotations = poses or (centres, rotations)
-    own = (rigid_points[0] - positions[0]) @ rotations[0]
+    positions, orientations = poses or (centres, rotations)
+    shape = (first - positions[0]) @ orientations[0]
     if poses:
-        apart = np.linalg.norm(own @ rotations.mT + positions[:, None] - rigid_points, axis=-1).max(axis=1)
+        fitted = centres + rotations @ (positions[0] - centres[0]), rotations @ orientations[0]
+        offsets = shape @ (orientations - fitted[1]).mT + (positions - fitted[0])[:, None]
+        apart = np.linalg.norm(offsets, axis=-1).max(axis=1)
         if apart.max() > tolerance:
             raise InputError(
                 f"its positions and quaternions do not move with its points: in frame {apart.argmax()} they are "
                 f"{apart.max():.2g} m apart. Quaternions must have w first."
             )
+        # A velocity is the difference of two poses, so their noise would become motion.
+        if apart.max() > _ROUNDING:
+            positions, orientations = fitted
     if parts is not None:
-        solid = solid_of(own, parts)
-    return Body(points, rigid_points, reference, order, positions, rotations, properties, solid)
+        solid = solid_of(shape, parts)
+    return Body(points, shape, reference, order, positions, orientations, properties, solid)
 
 
 def point_order(points: Float[np.ndarray, "points 3"], count: int | None = None) -> Int[np.ndarray, " count"]:

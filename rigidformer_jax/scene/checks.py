@@ -1,4 +1,6 @@
-"""Checks on users' arrays and their names. Messages leave the file's and the body's name to the caller."""
+"""Checks on users' arrays, their names and their sizes. Messages leave the file's and the body's name to the caller."""
+
+from __future__ import annotations
 
 import math
 import re
@@ -12,7 +14,9 @@ from jaxtyping import Float
 
 from rigidformer_jax.errors import InputError, check_format_version, naming
 from rigidformer_jax.files import PathLike
+from rigidformer_jax.geometry.quaternions import AnyArray
 
+# Larger inputs are refused before anything is allocated for them.
 MAX_BODIES = 4096
 MAX_BODY_POINTS = 32768
 MAX_SCENE_POINTS = 262144
@@ -27,7 +31,7 @@ def check_limit(count: int, limit: int, what: str) -> None:
 
 
 ANCHORS = 4
-# A body thinner than this share of its length leaves the turn about its axis to rounding.
+# A body thinner than this fraction of its length leaves the rotation about its axis to rounding.
 _THINNEST = 1e-3
 
 
@@ -93,6 +97,21 @@ def check_finite(array: np.ndarray, name: str, *axes: str) -> None:
         first = np.argwhere(~np.isfinite(array))[0]
         where = ", ".join(f"{axis} {index}" for axis, index in zip(axes, first, strict=False))
         raise InputError(f"{name} holds {array[tuple(first)]}{f' at {where}' if where else ''}.")
+
+
+def unit_quaternions(wxyz: Float[np.ndarray, "... bodies 4"]) -> Float[np.ndarray, "... bodies 4"]:
+    wrong = ~(np.abs(np.linalg.norm(wxyz, axis=-1) - 1) < 1e-2)
+    if wrong.any():
+        first = tuple(np.argwhere(wrong)[0])
+        raise InputError(f"body {first[-1]}: its quaternion {wxyz[first].tolist()} does not have unit length.")
+    return wxyz
+
+
+def gravity_vector(gravity: Float[AnyArray, "*shape"]) -> Float[AnyArray, "... 3"]:
+    """One number is downwards."""
+    if gravity.shape[-1:] not in ((), (3,)):
+        raise InputError(f"gravity has shape {list(gravity.shape)}, but one number or [3] is needed.")
+    return gravity * (1.0 if gravity.ndim else np.array([0.0, 0.0, -1.0]))
 
 
 def is_collinear(points: Float[np.ndarray, "points 3"]) -> bool:

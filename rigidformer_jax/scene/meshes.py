@@ -3,17 +3,19 @@
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import numpy as np
 from jaxtyping import Float
-from scipy.spatial.transform import Rotation
+from numpy.typing import ArrayLike
 
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.files import PathLike
 from rigidformer_jax.geometry.mesh import Mesh, read_mesh
 from rigidformer_jax.geometry.overlap import boxes_meet, room_to_fall
+from rigidformer_jax.geometry.quaternions import rotation_matrix
 from rigidformer_jax.geometry.solid import Solid, part_labels, solid_of
+from rigidformer_jax.physics.flight import displacement, orientation_after
 from rigidformer_jax.scene.body import point_order
 from rigidformer_jax.scene.checks import (
     ANCHORS,
@@ -24,14 +26,14 @@ from rigidformer_jax.scene.checks import (
     check_shape,
     shaped,
 )
-from rigidformer_jax.scene.environment import ALLOWED_DEPTH, GRAVITY
+from rigidformer_jax.scene.environment import ALLOWED_DEPTH, Floor
 
 Points = Float[np.ndarray, "points 3"]
 Vectors = Float[np.ndarray, "bodies 3"]
 
 
 def read_shapes(
-    meshes: Sequence[PathLike | Mesh | Any], names: Sequence[str], max_points: int | None
+    meshes: Sequence[PathLike | Mesh | ArrayLike], names: Sequence[str], max_points: int | None
 ) -> tuple[list[Mesh], list[int]]:
     """Each body's mesh, and how many points it will have. A mesh that is listed several times is read once."""
     if max_points is not None and not ANCHORS <= max_points <= MAX_BODY_POINTS:
@@ -53,7 +55,7 @@ def read_shapes(
     return read, counts
 
 
-def _as_mesh(mesh: PathLike | Mesh | Any) -> Mesh:
+def _as_mesh(mesh: PathLike | Mesh | ArrayLike) -> Mesh:
     if is_file(mesh):
         return read_mesh(mesh)
     if not isinstance(mesh, Mesh):
@@ -79,31 +81,35 @@ def sized_shapes(
     return [size * points[mesh] for mesh, size in sized], [solids[mesh].scaled(size) for mesh, size in sized]
 
 
-def starting_rates(count: int, velocities: Any, angular_velocities: Any) -> list[Vectors]:
-    rates = []
-    for name, value in (("velocities", velocities), ("angular_velocities", angular_velocities)):
-        rates.append(np.zeros((count, 3)) if value is None else shaped(value, (count, 3), name))
-        check_finite(rates[-1], name, "body")
-    return rates
+def starting_velocities(count: int, linear: ArrayLike | None, angular: ArrayLike | None) -> list[Vectors]:
+    both = []
+    for name, value in (("velocities", linear), ("angular_velocities", angular)):
+        both.append(np.zeros((count, 3)) if value is None else shaped(value, (count, 3), name).astype(np.float64))
+        check_finite(both[-1], name, "body")
+    return both
 
 
 def first_two_frames(
     shapes: Sequence[Points],
     solids: Sequence[Solid],
     positions: Vectors,
-    rotations: Float[np.ndarray, "bodies 3 3"],
+    quaternions: Float[np.ndarray, "bodies 4"],
     velocities: Vectors,
     angular_velocities: Vectors,
-    *,
+    gravity: tuple[float, ...],
+    floor: Floor | None,
     seconds: float,
-) -> tuple[Float[np.ndarray, "2 bodies 3"], Float[np.ndarray, "2 bodies 3 3"]]:
+) -> tuple[Float[np.ndarray, "2 bodies 3"], Float[np.ndarray, "2 bodies 4"]]:
     """The starting poses, and those after a short flight in which gravity takes a body no further than its support."""
-    moved = positions + seconds * velocities
-    turned = Rotation.from_rotvec(seconds * angular_velocities).as_matrix() @ rotations
-    clearance = moved[:, 2] + [np.min(shape @ turn[2]) for shape, turn in zip(shapes, turned, strict=True)]
-    parts = [solid.parts @ turn.T + place for solid, turn, place in zip(solids, turned, moved, strict=True)]
-    moved[:, 2] -= _falls(parts, clearance, -GRAVITY[2] * seconds**2 / 2)
-    return np.stack([positions, moved]), np.stack([rotations, turned])
+    later = orientation_after(quaternions, angular_velocities, seconds)
+    moved = positions + displacement(velocities, np.array(gravity), seconds)
+    if floor and (fall := -displacement(np.zeros(3), np.array(gravity), seconds)[2]) > 0:
+        moved[:, 2] += fall
+        poses = list(zip(rotation_matrix(later), moved, strict=True))
+        lowest = [np.min(shape @ rotation[2]) + at[2] for shape, (rotation, at) in zip(shapes, poses, strict=True)]
+        parts = [solid.parts @ rotation.T + at for solid, (rotation, at) in zip(solids, poses, strict=True)]
+        moved[:, 2] -= _falls(parts, np.array(lowest) - floor.height, fall)
+    return np.stack([positions, moved]), np.stack([quaternions, later])
 
 
 def _falls(
@@ -122,5 +128,5 @@ def _falls(
     return falls
 
 
-def is_file(mesh: Any) -> TypeGuard[PathLike]:
+def is_file(mesh: object) -> TypeGuard[PathLike]:
     return isinstance(mesh, str | os.PathLike)

@@ -8,16 +8,16 @@ from jaxtyping import Float
 
 from rigidformer_jax.geometry.overlap import depth_beyond, pairs_that_meet
 from rigidformer_jax.scene.body import Body
-from rigidformer_jax.scene.environment import ALLOWED_DEPTH
+from rigidformer_jax.scene.environment import ALLOWED_DEPTH, Floor
 
 # A step lifts a body to `ALLOWED_DEPTH`, and the lift becomes speed: these 2 mm more are 0.5 m/s at stride 1.
 _DEEPEST_IN_FLOOR = ALLOWED_DEPTH + 0.002
-# The overlap that an impact can explain is the lesser of these shares of a body's length and of its thickness.
+# The overlap that an impact can explain is the lesser of these fractions of a body's length and of its thickness.
 _OF_LENGTH, _OF_THICKNESS = 0.1, 0.5
 _ROUNDING = 1e-3  # metres
 
 
-def find_overlap(bodies: Sequence[Body]) -> str | None:
+def find_overlap(bodies: Sequence[Body], floor: Floor | None) -> str | None:
     """Describes the first such body, for a rollout from the last two frames."""
 
     @functools.cache
@@ -29,15 +29,18 @@ def find_overlap(bodies: Sequence[Body]) -> str | None:
         return max(_ROUNDING, min(_OF_LENGTH * length, _OF_THICKNESS * thickness))
 
     # Coordinates come first, since NumPy reduces along the last axis many times faster.
-    points = [np.ascontiguousarray(body.rigid_points[-1].T) for body in bodies]
+    points = [body.rotations[-1] @ body.shape.T + body.positions[-1, :, None] for body in bodies]
     boxes = np.array([(own.min(axis=1), own.max(axis=1)) for own in points])
+    height = floor.height if floor else -np.inf
     for index, body in enumerate(bodies):
-        before, last = -body.rigid_points[-2, :, 2].min(), -boxes[index, 0, 2]
+        before = height - (body.shape @ body.rotations[-2, 2]).min() - body.positions[-2, 2]
+        last = height - boxes[index, 0, 2]
         if before > _DEEPEST_IN_FLOOR:
             frame, depth = (-1, last) if last > before + _ROUNDING else (-2, before)
+            own = body.positions[frame, 2]
             return (
-                f"body {index}: it reaches {depth:.3g} m under the floor, which is z = 0 with z up. Its position is at "
-                f"z = {body.positions[frame, 2]:.4g}, and it would rest at z = {body.positions[frame, 2] + depth:.4g}."
+                f"body {index}: it reaches {depth:.3g} m under the floor, which is z = {height:g} with z up. Its "
+                f"position is at z = {own:.4g}, and it would rest at z = {own + depth:.4g}."
             )
         if last > _DEEPEST_IN_FLOOR and last > tolerance(index):
             return (

@@ -3,16 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from jaxtyping import Float
+from numpy.typing import ArrayLike
+from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.files import PathLike
 from rigidformer_jax.geometry.mesh import Mesh
-from rigidformer_jax.geometry.quaternions import rotation_matrix
-from rigidformer_jax.scene.body import Body, make_body
+from rigidformer_jax.geometry.quaternions import IDENTITY, rotate, rotation_matrix
+from rigidformer_jax.scene.body import Body, Properties, make_body
 from rigidformer_jax.scene.checks import (
     MAX_BODIES,
     MAX_BODY_POINTS,
@@ -22,20 +23,29 @@ from rigidformer_jax.scene.checks import (
     check_finite,
     check_limit,
     check_properties,
+    check_property,
+    gravity_vector,
     shaped,
+    unit_quaternions,
 )
-from rigidformer_jax.scene.environment import FRAME_RATE
-from rigidformer_jax.scene.meshes import first_two_frames, is_file, read_shapes, sized_shapes, starting_rates
+from rigidformer_jax.scene.environment import FLOOR, FRAME_RATE, GRAVITY, Floor
+from rigidformer_jax.scene.meshes import first_two_frames, is_file, read_shapes, sized_shapes, starting_velocities
 from rigidformer_jax.scene.overlaps import find_overlap
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scene:
-    """Bodies seen for two frames or more, `stride / frame_rate` seconds apart. Metres, z up, and the floor at z = 0."""
+    """Bodies seen for two frames or more, `stride / frame_rate` seconds apart. Units are SI, and z is up."""
 
     bodies: tuple[Body, ...]
     stride: int = 1
     frame_rate: float = FRAME_RATE
+    gravity: tuple[float, ...] = GRAVITY
+    floor: Floor | None = FLOOR
+
+    @property
+    def time_step(self) -> float:
+        return self.stride / self.frame_rate
 
     @property
     def num_frames(self) -> int:
@@ -46,32 +56,72 @@ class Scene:
         """float64 if the points were given so, otherwise float32."""
         return np.result_type(*{body.points.dtype for body in self.bodies})
 
+    @functools.cached_property
+    def origin(self) -> Float[np.ndarray, "3"]:
+        """A point of the floor near the scene. Only differences matter, and float32 resolves them best from here."""
+        centre = np.array([body.reference[body.order[0]] for body in self.bodies], np.float64).mean(axis=0)
+        # Points that are float32 already are not rounded a second time: near the origin they stay as they are.
+        x, y, z = centre if self.dtype == np.float64 else np.round(centre / 16) * 16
+        return np.array([x, y, self.floor.height if self.floor else z])
+
+    @functools.cached_property
+    def positions(self) -> Float[np.ndarray, "frames bodies 3"]:
+        return np.stack([body.positions for body in self.bodies], axis=1)
+
+    @functools.cached_property
+    def quaternions(self) -> Float[np.ndarray, "frames bodies 4"]:
+        """q and -q are one rotation. Neighbours are on the same side, so that they can be interpolated."""
+        matrices = np.stack([body.rotations for body in self.bodies], axis=1)
+        wxyz = Rotation.from_matrix(matrices, assume_valid=True).as_quat(scalar_first=True)
+        wxyz[1:] *= np.cumprod(np.where(np.sum(wxyz[1:] * wxyz[:-1], axis=-1) < 0, -1, 1), axis=0)[..., None]
+        return wxyz
+
+    @functools.cached_property
+    def centres_of_mass(self) -> Float[np.ndarray, "bodies 3"]:
+        """In each body's own frame."""
+        return np.array([body.solid.centre for body in self.bodies])
+
+    @functools.cached_property
+    def centres(self) -> Float[np.ndarray, "frames bodies 3"]:
+        """The centres of mass, from `origin`."""
+        return self.positions - self.origin + rotate(self.centres_of_mass, self.quaternions)
+
     def cut(self, frames: slice) -> "Scene":
         return dataclasses.replace(self, bodies=tuple(body.cut(frames) for body in self.bodies))
 
     @functools.cached_property
     def overlap(self) -> str | None:
         """In words, a body that is deep in the floor or in another at the end of the scene, if there is one."""
-        return find_overlap(self.bodies)
+        return find_overlap(self.bodies, self.floor)
 
     @classmethod
     def from_points(
         cls,
-        points: Sequence[Any],
+        points: Sequence[ArrayLike],
         *,
-        mass: Any,
-        friction: Any,
-        restitution: Any,
+        mass: ArrayLike,
+        friction: ArrayLike,
+        restitution: ArrayLike,
         stride: int = 1,
         frame_rate: float = FRAME_RATE,
-        reference: Sequence[Any] | None = None,
+        gravity: ArrayLike = GRAVITY,
+        floor: Floor | None = FLOOR,
+        reference: Sequence[ArrayLike] | None = None,
     ) -> "Scene":
-        """A scene from one array [frames, points, 3] for each body. Point counts may differ.
+        """A scene from the paths of the bodies' points.
 
-        Properties are one number, or one for each body. `reference` holds each body's points [points, 3] at the time
-        the scene began; it is the first frame by default.
+        Args:
+            points: for each body, [frames, points, 3] in m. Point i is the same material point in every frame.
+            mass: in kg. Like `friction` and `restitution`, it is one number or [bodies].
+            stride: the frames of `frame_rate` (Hz) from one given frame to the next.
+            gravity: in m/s², downwards or as a vector.
+            reference: for each body, [points, 3] at the time the scene began. It is the first frame by default.
+
+        Raises:
+            InputError: names the body and the cause.
         """
         check_timing(stride, frame_rate)
+        gravity, floor = _environment(gravity, floor)
         check_limit(len(points), MAX_BODIES, "bodies")
         paths = [shaped(path, (None, None, 3), f"body {index}'s array") for index, path in enumerate(points)]
         check_size([path.shape[1] for path in paths], len(paths[0]) if paths else 0)
@@ -85,32 +135,45 @@ class Scene:
                     raise InputError(f"it has {len(path)} frames, but body 0 has {len(paths[0])}.")
                 start = None if reference is None else shaped(reference[index], path.shape[1:], "its reference")
                 bodies.append(make_body(path, properties[index], reference=start))
-        return cls(tuple(bodies), int(stride), float(frame_rate))
+        return cls(tuple(bodies), int(stride), float(frame_rate), gravity, floor)
 
     @classmethod
     def from_meshes(
         cls,
-        meshes: Sequence[PathLike | Mesh | Any],
+        meshes: Sequence[PathLike | Mesh | ArrayLike],
         *,
-        positions: Any,
-        quaternions: Any = None,
-        velocities: Any = None,
-        angular_velocities: Any = None,
-        size: Any = 1.0,
-        mass: Any,
-        friction: Any,
-        restitution: Any,
+        positions: ArrayLike,
+        quaternions: ArrayLike | None = None,
+        velocities: ArrayLike | None = None,
+        angular_velocities: ArrayLike | None = None,
+        size: ArrayLike = 1.0,
+        mass: ArrayLike,
+        friction: ArrayLike,
+        restitution: ArrayLike,
         stride: int = 1,
         frame_rate: float = FRAME_RATE,
+        gravity: ArrayLike = GRAVITY,
+        floor: Floor | None = FLOOR,
         max_points: int | None = None,
     ) -> "Scene":
-        """A scene from each body's mesh file (OBJ, STL, PLY or GLB) or vertices [points, 3], scaled by `size`.
+        """A scene from meshes and their poses.
 
-        `positions` [frames, bodies, 3] and `quaternions` [frames, bodies, 4] (w first) give poses over time. Without
-        the frame axis they give the starting pose, and the second frame follows from `velocities` (m/s) and
-        `angular_velocities` (rad/s), both in the world frame and zero by default. `max_points` thins dense meshes.
+        Args:
+            meshes: for each body, an OBJ, STL, PLY or GLB file, or vertices [points, 3] in m.
+            positions: [bodies, 3] in m for a starting pose, or [frames, bodies, 3] for poses over time.
+            quaternions: likewise [..., 4], w first.
+            velocities: [bodies, 3] in m/s, for a starting pose. The second frame follows by free flight.
+            angular_velocities: [bodies, 3] in rad/s. Both are in the world frame, and zero by default.
+            size: scales a mesh. Like `mass` (kg), `friction` and `restitution`, it is one number or [bodies].
+            stride: the frames of `frame_rate` (Hz) that one step takes.
+            gravity: in m/s², downwards or as a vector.
+            max_points: thins denser meshes by farthest-point sampling.
+
+        Raises:
+            InputError: names the body and the cause.
         """
         check_timing(stride, frame_rate)
+        gravity, floor = _environment(gravity, floor)
         count = len(meshes)
         check_limit(count, MAX_BODIES, "bodies")
         sizes, properties = _each(size, count, "size"), _properties(count, mass, friction, restitution)
@@ -126,26 +189,26 @@ class Scene:
         positions = shaped(positions, (count, 3) if is_start else (None, count, 3), "positions")
         check_finite(positions, "positions", *("frame", "body")[is_start:])
         if quaternions is None:
-            quaternions = np.broadcast_to([1.0, 0.0, 0.0, 0.0], (*positions.shape[:-1], 4))
-        rotations = rotations_from_wxyz(shaped(quaternions, (*positions.shape[:-1], 4), "quaternions"))
+            quaternions = np.broadcast_to(IDENTITY, (*positions.shape[:-1], 4))
+        quaternions = unit_quaternions(shaped(quaternions, (*positions.shape[:-1], 4), "quaternions"))
         if not is_start and (velocities is not None or angular_velocities is not None):
             raise InputError("give either poses over time, or one starting pose with velocities.")
-        rates = starting_rates(count, velocities, angular_velocities)
+        linear, angular = starting_velocities(count, velocities, angular_velocities)
 
         read, counts = read_shapes(meshes, names, max_points)
         check_size(counts, 2 if is_start else len(positions))
         shapes, solids = sized_shapes(read, names, sizes, max_points)
         if is_start:
-            seconds = stride / frame_rate
-            positions, rotations = first_two_frames(shapes, solids, positions, rotations, *rates, seconds=seconds)
+            start = positions, quaternions, linear, angular
+            positions, quaternions = first_two_frames(shapes, solids, *start, gravity, floor, stride / frame_rate)
 
-        bodies = []
+        bodies, rotations = [], rotation_matrix(quaternions)
         for index, shape in enumerate(shapes):
             poses = positions[:, index], rotations[:, index]
             with naming(names[index]):
                 points = shape @ poses[1].mT + poses[0][:, None]
                 bodies.append(make_body(points, properties[index], poses=poses, solid=solids[index]))
-        return cls(tuple(bodies), int(stride), float(frame_rate))
+        return cls(tuple(bodies), int(stride), float(frame_rate), gravity, floor)
 
 
 def check_timing(stride: float, frame_rate: float) -> None:
@@ -166,19 +229,25 @@ def check_size(point_counts: Sequence[int], frames: int) -> None:
         raise InputError(f"a velocity needs at least 2 frames, but the scene has {frames}.")
 
 
-def rotations_from_wxyz(wxyz: Float[np.ndarray, "... 4"]) -> Float[np.ndarray, "... 3 3"]:
-    wrong = ~(np.abs(np.linalg.norm(wxyz, axis=-1) - 1) < 1e-2)
-    if wrong.any():
-        first = tuple(np.argwhere(wrong)[0])
-        raise InputError(f"body {first[-1]}: its quaternion {wxyz[first].tolist()} does not have unit length.")
-    return rotation_matrix(wxyz)
+def _environment(gravity: ArrayLike, floor: Floor | None) -> tuple[tuple[float, ...], Floor | None]:
+    vector = shaped(gravity_vector(as_array(gravity, "gravity")), (3,), "gravity")
+    check_finite(vector, "gravity")
+    if floor is not None:
+        if not isinstance(floor, Floor):
+            raise InputError(f"floor must be a Floor or None, not a {type(floor).__name__}.")
+        with naming("the floor"):
+            floor = Floor(*(float(shaped(value, (), name)) for name, value in floor._asdict().items()))
+            check_finite(np.array(floor.height), "its height")
+            check_property("friction", floor.friction)
+            check_property("restitution", floor.restitution)
+    return tuple((vector + 0.0).tolist()), floor
 
 
-def _each(value: Any, count: int, name: str) -> Float[np.ndarray, " bodies"]:
+def _each(value: ArrayLike, count: int, name: str) -> Float[np.ndarray, " bodies"]:
     array = as_array(value, name).astype(np.float64)
     return np.full(count, array) if array.ndim == 0 else shaped(array, (count,), name)
 
 
-def _properties(count: int, mass: Any, friction: Any, restitution: Any) -> Float[np.ndarray, "bodies 3"]:
-    named = {"mass": mass, "friction": friction, "restitution": restitution}
-    return np.stack([_each(value, count, name) for name, value in named.items()], axis=-1)
+def _properties(count: int, *values: ArrayLike) -> list[Properties]:
+    columns = (_each(value, count, name) for name, value in zip(Properties._fields, values, strict=True))
+    return [Properties(*row) for row in zip(*columns, strict=True)]

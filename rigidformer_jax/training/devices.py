@@ -1,4 +1,4 @@
-"""Shares each update among all devices of all hosts, with `jax.pmap`."""
+"""Shards each update over all devices of all hosts, with `jax.pmap`."""
 
 import contextlib
 import ipaddress
@@ -6,7 +6,7 @@ import os
 import re
 import socket
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +16,16 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
+from rigidformer_jax.backend import update_options
+from rigidformer_jax.data.sampling.packing import PackedWindows
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.networks.network import Tensors
 from rigidformer_jax.terminal import notify
-from rigidformer_jax.training.update import Trainer, TrainState, Windows
+from rigidformer_jax.training.update import Trainer, TrainState
+
+Tree = TypeVar("Tree")
 
 _AXIS = "devices"
-# Without the first, the compiler picks kernels by timing them, and a continued run could round differently.
-_GPU_OPTIONS: dict[str, str | bool] = {"xla_gpu_deterministic_ops": True, "xla_gpu_enable_triton_gemm": False}
 
 
 class Report(NamedTuple):
@@ -52,7 +54,7 @@ def join_hosts(coordinator: str | None, num_processes: int | None, process_id: i
         return
     # That service takes over SIGTERM only to note it, so one that came before the loop's own handler would be lost.
     jax.config.update("jax_enable_preemption_service", False)
-    # Hosts that compile would wait for the share of the tuning of a host that found the program in its cache.
+    # Hosts that compile would wait for the part of the tuning of a host that found the program in its cache.
     os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {os.environ.get('XLA_FLAGS', '')}"
     jax.distributed.initialize(
         coordinator, num_processes, process_id, local_device_ids=_own_gpus(), coordinator_bind_address=bind_address
@@ -115,42 +117,42 @@ class Devices:
     """Holds one copy of the state on every device, and runs updates on it."""
 
     def __init__(self, trainer: Trainer) -> None:
-        # pmap takes devices host by host, and so do the shares of a batch.
+        # pmap takes devices host by host, and so do the shards of a batch.
         devices = sorted(jax.devices(), key=lambda device: device.process_index)
         self.count = len(devices)
         self.local = [index for index, device in enumerate(devices) if device.process_index == jax.process_index()]
         mesh = Mesh(np.array(devices), (_AXIS,))
-        self._everywhere, self._shared_out = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ((), (_AXIS,)))
+        self._replicated, self._sharded = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ((), (_AXIS,)))
         # With several hosts, pmap lowers only for real arrays. These take no memory.
         self._placeholder = jax.tree.map(lambda x: np.broadcast_to(x.dtype.type(0), x.shape), trainer.state_shapes)
         self._metric_names: list[str] = []
 
-        def update(state: TrainState, windows: Windows, stop: Array) -> tuple[TrainState, Array]:
+        def update(state: TrainState, windows: PackedWindows, stop: Array) -> tuple[TrainState, Array]:
             state, metrics = trainer.update(state, windows, _AXIS)
             self._metric_names = list(metrics)
             # One array, so that a report is one transfer.
             return state, jnp.stack([*metrics.values(), state.healthy, jax.lax.psum(stop, _AXIS)], dtype=jnp.float32)
 
-        self._start = jax.jit(trainer.start, out_shardings=self._everywhere)
+        self._start = jax.jit(trainer.start, out_shardings=self._replicated)
         self._update = jax.pmap(update, _AXIS, in_axes=(None, 0, 0), out_axes=None, donate_argnums=0)
 
     def start(self, weights: Tensors) -> TrainState:
         return self._start(self.replicate(jax.device_get(weights)))
 
-    def replicate(self, tree: Any) -> Any:
-        return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, self._everywhere, lambda _: x), tree)
+    def replicate(self, tree: Tree) -> Tree:
+        return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, self._replicated, lambda _: x), tree)
 
-    def local_copy(self, tree: Any) -> Any:
+    def local_copy(self, tree: Tree) -> Tree:
         """A copy on one device, which later updates leave alone."""
         return jax.device_put(jax.tree.map(lambda x: x.addressable_data(0), tree), may_alias=False)
 
-    def share_out(self, shares: Sequence[Any]) -> Any:
-        """Puts one share on each of this host's devices."""
-        return jax.tree.map(lambda *x: jax.make_array_from_process_local_data(self._shared_out, np.stack(x)), *shares)
+    def shard(self, shards: Sequence[Tree]) -> Tree:
+        """Puts one shard on each of this host's devices."""
+        return jax.tree.map(lambda *x: jax.make_array_from_process_local_data(self._sharded, np.stack(x)), *shards)
 
-    def lower(self, share: Windows) -> jax.stages.Lowered:
-        """`(state, windows, stop) -> (state, report)` for shares shaped like this one."""
-        stacked = jax.tree.map(lambda x: np.stack([x] * len(self.local)), (share, np.int32(0)))
+    def lower(self, shard: PackedWindows) -> jax.stages.Lowered:
+        """`(state, windows, stop) -> (state, report)` for shards shaped like this one."""
+        stacked = jax.tree.map(lambda x: np.stack([x] * len(self.local)), (shard, np.int32(0)))
         return self._update.lower(self._placeholder, *stacked)
 
     def read(self, report: Float[Array, " values"]) -> Report:
@@ -169,7 +171,7 @@ def _memory_limit() -> int:
 
 
 def compile_update(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-    program = lowered.compile(_GPU_OPTIONS if jax.default_backend() == "gpu" else None)
+    program = lowered.compile(update_options())
     # On a CPU the system would kill the run without a word, so the need is checked beforehand.
     memory, available = program.memory_analysis(), _memory_limit()
     if memory is not None and (need := memory.argument_size_in_bytes + memory.temp_size_in_bytes) > available:

@@ -53,27 +53,27 @@ def _deferred_signals() -> Iterator[list[int]]:
 @dataclasses.dataclass
 class Loop:
     devices: Devices
-    feed: Prefetcher
-    keeper: RunWriter | None
+    prefetcher: Prefetcher
+    writer: RunWriter | None
     checkpoint_every: int
     validate_at: Callable[[int], bool]
     validate: Callable[[Tensors], float]
     show: Callable[[int, dict[str, float]], None]
 
     def run(self, state: TrainState) -> Outcome:
-        """Does the feed's updates, and saves the state that it ends with."""
-        devices, keeper, updates = self.devices, self.keeper, self.feed.updates
-        stop_flags = [devices.share_out([np.int32(flag)] * len(devices.local)) for flag in (0, 1)]
+        """Does the prefetcher's updates, and saves the state that it ends with."""
+        devices, writer, updates = self.devices, self.writer, self.prefetcher.updates
+        stop_flags = [devices.shard([np.int32(flag)] * len(devices.local)) for flag in (0, 1)]
         reports: collections.deque[tuple[int, Array]] = collections.deque()
-        with _deferred_signals() as received, contextlib.closing(keeper) if keeper else contextlib.nullcontext():
+        with _deferred_signals() as received, contextlib.closing(writer) if writer else contextlib.nullcontext():
             try:
-                for done, (capacity, windows) in enumerate(self.feed.batches(), start=updates.start + 1):
+                for done, (capacity, windows) in enumerate(self.prefetcher.batches(), start=updates.start + 1):
                     # The wish to stop travels with the update, so that all hosts stop after the same one.
-                    stop = stop_flags[bool(received or (keeper and keeper.error))]
-                    state, report = self.feed.program(capacity)(state, windows, stop)
+                    stop = stop_flags[bool(received or (writer and writer.error))]
+                    state, report = self.prefetcher.program(capacity)(state, windows, stop)
                     report.copy_to_host_async()
                     reports.append((done, report))
-                    self._keep(done, state)
+                    self._validate_and_save(done, state)
                     if len(reports) > _LAG and not self._read(*reports.popleft()):
                         break
                 while reports:
@@ -82,8 +82,8 @@ class Loop:
                 # An update that failed has used up its input, and then there is nothing to save.
                 if not state.updates.is_deleted():
                     state = devices.local_copy(state)
-                    if keeper:
-                        keeper.save(int(state.updates), state)
+                    if writer:
+                        writer.save(int(state.updates), state)
         done = int(state.updates)
         if not state.healthy:
             raise InputError(
@@ -91,22 +91,22 @@ class Loop:
             )
         return Outcome(done, None if done == updates.stop else received[0] if received else signal.SIGTERM)
 
-    def _keep(self, done: int, state: TrainState) -> None:
+    def _validate_and_save(self, done: int, state: TrainState) -> None:
         # Validation comes first: a run that continues from this checkpoint will not go back for it.
         if self.validate_at(done) and self.devices.local_copy(state.healthy):
             raw, ema = self.devices.local_copy((state.weights, state.ema))
             # Every host scores, since one that waited for another that long might take it for dead.
             score = self.validate(ema)
-            if self.keeper:
-                self.keeper.note_validation(done, score, raw, ema)
-        if self.keeper and done % self.checkpoint_every == 0:
-            self.keeper.save(done, self.devices.local_copy(state))
+            if self.writer:
+                self.writer.log_validation(done, score, raw, ema)
+        if self.writer and done % self.checkpoint_every == 0:
+            self.writer.save(done, self.devices.local_copy(state))
 
     def _read(self, done: int, array: Array, *, last: bool = False) -> bool:
         """Logs one update, and says whether to go on."""
         report = self.devices.read(array)
-        if report.healthy and self.keeper:
-            self.keeper.note(done, report.metrics, last=last)
+        if report.healthy and self.writer:
+            self.writer.log(done, report.metrics, last=last)
             self.show(done, report.metrics)
         return report.healthy and not report.stop_asked
 

@@ -16,7 +16,7 @@ _LEAST_SIDE = 32  # of the other networks' hidden matrices
 
 @dataclasses.dataclass(frozen=True)
 class AdamWRecipe:
-    """The author's: clipping, AdamW in two groups, and a rate that changes once an epoch."""
+    """The author's: clipping, AdamW in two groups, and a learning rate that changes once an epoch."""
 
     learning_rate: float
     fusion_multiplier: float
@@ -27,8 +27,8 @@ class AdamWRecipe:
     epochs: int
     updates_per_epoch: int
 
-    def rate(self, count: ArrayLike, multiplier: float = 1.0) -> Float[Array, ""]:
-        """The rate of the update that follows `count` earlier ones. Both groups end at the same final rate."""
+    def learning_rate_at(self, count: ArrayLike, multiplier: float = 1.0) -> Float[Array, ""]:
+        """The learning rate of the update that follows `count` earlier ones. Both groups end at the same final one."""
         peak, epoch = multiplier * self.learning_rate, jnp.asarray(count) // self.updates_per_epoch
         warming = peak * (0.1 + 0.9 * epoch / max(1, self.warmup_epochs))
         left = (self.epochs - epoch) / max(1, self.epochs - self.warmup_epochs)
@@ -39,7 +39,7 @@ class AdamWRecipe:
     def transformation(self) -> optax.GradientTransformation:
         def adamw(multiplier: float) -> optax.GradientTransformation:
             return optax.adamw(
-                lambda count: self.rate(count, multiplier),
+                lambda count: self.learning_rate_at(count, multiplier),
                 # Rounded, so that optax's float32 bias correction undoes exactly the decay that it applies.
                 b2=float(np.float32(0.999)),
                 weight_decay=self.weight_decay,
@@ -55,7 +55,7 @@ class AdamWRecipe:
 
 @dataclasses.dataclass(frozen=True)
 class MuonRecipe:
-    """Muon on the hidden matrices and Adam on the rest. The rate warms up, holds, and falls along a line."""
+    """Muon on the hidden matrices and Adam on the rest. The learning rate warms up, holds, and falls along a line."""
 
     learning_rate: float
     warmup_updates: int
@@ -66,7 +66,7 @@ class MuonRecipe:
     epochs: int
     updates_per_epoch: int
 
-    def rate(self, count: ArrayLike) -> Float[Array, ""]:
+    def learning_rate_at(self, count: ArrayLike) -> Float[Array, ""]:
         done = count / (self.epochs * self.updates_per_epoch)
         falling = jnp.interp(done, jnp.array([self.hold_share, 1]), jnp.array([1, self.final_share]))
         return self.learning_rate * falling * jnp.minimum(1, (count + 1) / max(1, self.warmup_updates))
@@ -74,7 +74,7 @@ class MuonRecipe:
     def transformation(self) -> optax.GradientTransformation:
         matrices = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
         muon = optax.contrib.muon(
-            self.rate,
+            self.learning_rate_at,
             weight_decay=self.weight_decay,
             adam_b2=0.99,
             consistent_rms=0.2,

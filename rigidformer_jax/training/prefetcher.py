@@ -3,24 +3,23 @@
 import collections
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
 
 import jax
+import loky
 import numpy as np
 
-from rigidformer_jax.data.sampling.packing import Packer
+from rigidformer_jax.data.sampling.packing import PackedWindows, Packer
 from rigidformer_jax.data.sampling.tracks import Sampler, Windows
-from rigidformer_jax.data.workers import usable_cores
 from rigidformer_jax.training.devices import Devices, compile_update
 from rigidformer_jax.world.capacity import Capacity, grouping, needed
 
-_TRIALS = 300
+_SAMPLES = 300
 # In standard deviations above the mean need: nine batches in ten, and all but about one in a million.
 _MARGINS = (1.5, 5.0)
 
 
 def plan_capacities(sampler: Sampler, packer: Packer, *, devices: int, most: int) -> list[Capacity]:
-    """At most `most` capacities for one device's share, smallest first. The last holds any batch."""
+    """At most `most` capacities for one device's shard, smallest first. The last holds any batch."""
     sizes, windows = packer.sizes, -(-sampler.batch_size // devices)
     groups, per_group = grouping(windows, sizes.bodies.mean())
     worst = Capacity(
@@ -36,10 +35,10 @@ def plan_capacities(sampler: Sampler, packer: Packer, *, devices: int, most: int
         return [worst.aligned()]
 
     rng = np.random.default_rng(0)
-    trials = (sampler.draw(update % sampler.updates_per_epoch).split(devices)[0] for update in range(_TRIALS))
-    needs = np.array([needed(packer.sizes_of(share), groups, per_group) for share in trials])
-    # All devices run one program, so a batch needs what its largest share does.
-    needs = needs[rng.integers(_TRIALS, size=(10 * _TRIALS, devices))].max(axis=1)
+    samples = (sampler.draw(update % sampler.updates_per_epoch).split(devices)[0] for update in range(_SAMPLES))
+    needs = np.array([needed(packer.sizes_of(shard), groups, per_group) for shard in samples])
+    # All devices run one program, so a batch needs what its largest shard does.
+    needs = needs[rng.integers(_SAMPLES, size=(10 * _SAMPLES, devices))].max(axis=1)
     planned = []
     for margin in _MARGINS[-(most - 1) :]:
         typical = Capacity(
@@ -86,9 +85,9 @@ class Prefetcher:
             self._programs[capacity] = self._compiler.submit(compile_update, lowered)
         return self._programs[capacity]
 
-    def batches(self) -> Iterator[tuple[Capacity, Any]]:
+    def batches(self) -> Iterator[tuple[Capacity, PackedWindows]]:
         """Each update's capacity, and its windows on this host's devices."""
-        with ThreadPoolExecutor(min(_THREADS, -(-usable_cores() // 2))) as threads:
+        with ThreadPoolExecutor(min(_THREADS, -(-loky.cpu_count() // 2))) as threads:
             ahead = collections.deque(threads.submit(self._batch, update) for update in self.updates[:_AHEAD])
             for update in self.updates:
                 if update + _AHEAD in self.updates:
@@ -97,10 +96,10 @@ class Prefetcher:
 
     def _draw(self, update: int) -> tuple[Capacity, list[Windows]]:
         first, draws = self._capacities[0], self._sampler.draw(update).split(self._devices.count)
-        # Every host measures every share, and so all choose the same program without a word between them.
+        # Every host measures every shard, and so all choose the same program without a word between them.
         needs = [needed(self._packer.sizes_of(draw), first.groups, first.scenes_per_group) for draw in draws]
         return next(capacity for capacity in self._capacities if all(map(capacity.holds, needs))), draws
 
-    def _batch(self, update: int) -> tuple[Capacity, Any]:
+    def _batch(self, update: int) -> tuple[Capacity, PackedWindows]:
         capacity, draws = self._draw(update)
-        return capacity, self._devices.share_out([self._packer.pack(draws[i], capacity) for i in self._devices.local])
+        return capacity, self._devices.shard([self._packer.pack(draws[i], capacity) for i in self._devices.local])

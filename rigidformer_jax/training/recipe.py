@@ -3,22 +3,22 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
+from rigidformer_jax.backend import resolve
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.data.sampling.impacts import ImpactSampler, ImpactSettings
-from rigidformer_jax.data.sampling.packing import Packer, PointPacker, SolidPacker
+from rigidformer_jax.data.sampling.packing import PACKERS, Packer
 from rigidformer_jax.data.sampling.tracks import Sampler, Tracks
 from rigidformer_jax.data.sampling.uniform import UniformSampler, UniformSettings
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.networks.model import NETWORKS, read_settings
-from rigidformer_jax.networks.precision import resolve
 from rigidformer_jax.scene.environment import FRAME_RATE
-from rigidformer_jax.training.loss import anchor_losses, distance_losses
+from rigidformer_jax.training.loss import distance_losses, huber_losses
 from rigidformer_jax.training.optimizer import AdamWRecipe, MuonRecipe
 from rigidformer_jax.training.parametrisation import Scaled, Standard
 from rigidformer_jax.training.run_writer import RunSettings
@@ -29,7 +29,7 @@ CHOICES: Mapping[str, Mapping[str, Any]] = {
     "parametrisation": {"standard": Standard, "scaled": Scaled},
     "windows.sampler": {"uniform": (UniformSettings, UniformSampler), "impacts": (ImpactSettings, ImpactSampler)},
     "loss": {
-        "huber": anchor_losses,
+        "huber": huber_losses,
         "distance": distance_losses,
         "distance_and_square": functools.partial(distance_losses, squared=0.5),
     },
@@ -46,20 +46,20 @@ _COMMON_KEYS = (
 )
 
 # No number is negative or infinite. These have a narrower range.
-_SHARE = (0, 1)
+_FRACTION = (0, 1)
 _RANGES = {
     "seed": (0, 2**31 - 1),
     "windows.frames": (3, math.inf),
-    **{f"windows.{name}_probability": _SHARE for name in ("rotation", "permutation")},
-    **{f"windows.{name}_share": _SHARE for name in ("disturbed", "late", "rolled")},
+    **{f"windows.{name}_probability": _FRACTION for name in ("rotation", "permutation")},
+    **{f"windows.{name}_share": _FRACTION for name in ("disturbed", "late", "rolled")},
     "training.batch_size": (1, 2**20),
     "training.epochs": (1, 2**31),
     "training.updates_per_epoch": (0, 2**31),
     "training.capacities": (1, 3),
     "training.dropout": (0, 0.99),
-    "training.ema_decay": _SHARE,
-    "optimizer.hold_share": _SHARE,
-    "optimizer.final_share": _SHARE,
+    "training.ema_decay": _FRACTION,
+    "optimizer.hold_share": _FRACTION,
+    "optimizer.final_share": _FRACTION,
     "optimizer.clip_norm": (1e-30, math.inf),
 }
 # What only the paper's network can use, and the value that asks for nothing.
@@ -150,5 +150,5 @@ def make_trainer(config: ConfigDict, *, updates_per_epoch: int, frame_rate: floa
 
 def make_batches(config: ConfigDict, datasets: Sequence[Dataset]) -> tuple[Sampler, Packer]:
     tracks, ((settings, sampler), keys) = Tracks(datasets), _part(config, "windows.sampler")
-    packer: Callable[[Tracks], Packer] = PointPacker if NETWORKS[config.model.kind].searches_points else SolidPacker
+    packer = PACKERS[NETWORKS[config.model.kind].shapes_type]
     return sampler(tracks, settings(**keys), batch_size=config.training.batch_size, seed=config.seed), packer(tracks)

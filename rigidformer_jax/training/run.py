@@ -95,16 +95,16 @@ def train(
                 restored = _restored(trainer, source, done) if done else None
                 display = stack.enter_context(Display(config, _scope(training), updates, devices=devices.count))
                 capacities = plan_capacities(sampler, packer, devices=devices.count, most=config.training.capacities)
-                feed = Prefetcher(sampler, packer, capacities, devices, updates)
+                prefetcher = Prefetcher(sampler, packer, capacities, devices, updates)
                 state = devices.replicate(restored) if restored else devices.start(_first_weights(trainer, initial))
                 del restored
-                feed.wait_until_ready()
-                keeper = None
+                prefetcher.wait_until_ready()
+                writer = None
                 if is_primary():
                     folder.begin(description, source)
-                    keeper = RunWriter(folder, settings, updates=done)
+                    writer = RunWriter(folder, settings, updates=done)
             with together():
-                loop = Loop(devices, feed, keeper, settings.checkpoint_every, validate_at, validate, display.show)
+                loop = Loop(devices, prefetcher, writer, settings.checkpoint_every, validate_at, validate, display.show)
                 return loop.run(state)
         except (OutOfMemory, jax.errors.JaxRuntimeError) as error:
             if not isinstance(error, OutOfMemory) and "RESOURCE_EXHAUSTED" not in str(error):

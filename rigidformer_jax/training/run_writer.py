@@ -1,4 +1,4 @@
-"""Keeps a run's record: its log, its validation scores and its checkpoints, which are written in the background."""
+"""Writes a run's record: its log, its validation scores and its checkpoints, which are written in the background."""
 
 import collections
 import dataclasses
@@ -32,8 +32,8 @@ class RunSettings:
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():
-            if value < (least := 0 if name == "validate_every_epochs" else 1):
-                raise InputError(f"run.{name} is {value}, but it must be {least} or more.")
+            if value < (minimum := 0 if name == "validate_every_epochs" else 1):
+                raise InputError(f"run.{name} is {value}, but it must be {minimum} or more.")
 
 
 class RunWriter:
@@ -42,7 +42,7 @@ class RunWriter:
     def __init__(self, folder: RunFolder, settings: RunSettings, *, updates: int) -> None:
         self._folder, self._settings = folder, settings
         self._log = MetricsLog(folder.path, updates=updates)
-        self._writer = ThreadPoolExecutor(1)
+        self._thread = ThreadPoolExecutor(1)
         self._saving: list[Future] = []
         self._saved = updates
         best = folder.best_update()
@@ -51,7 +51,7 @@ class RunWriter:
         self._since = time.perf_counter()
         self.error: BaseException | None = None
 
-    def note(self, update: int, metrics: Mapping[str, float], *, last: bool = False) -> None:
+    def log(self, update: int, metrics: Mapping[str, float], *, last: bool = False) -> None:
         """Logs the means since the last line, when one is due."""
         for name, value in metrics.items():
             self._recent[name].append(value)
@@ -63,7 +63,7 @@ class RunWriter:
             self._recent.clear()
             self._since = now
 
-    def note_validation(self, update: int, score: float, raw: Tensors, ema: Tensors) -> None:
+    def log_validation(self, update: int, score: float, raw: Tensors, ema: Tensors) -> None:
         self._guarded(lambda: self._log.write(update, {"validation_position_rmse": score}))
         best = self._folder.best
 
@@ -94,7 +94,7 @@ class RunWriter:
         # Waiting for older saves bounds the copies of the state that a slow disk would pile up.
         while len(self._saving) >= 2:
             self._saving.pop(0).result()
-        self._saving.append(self._writer.submit(self._guarded, write))
+        self._saving.append(self._thread.submit(self._guarded, write))
 
     def _guarded(self, write: Callable[[], None]) -> None:
         """Keeps a failure for the loop, which has to stop all hosts at the same update."""
@@ -105,7 +105,7 @@ class RunWriter:
 
     def close(self) -> None:
         """Waits for the last save, and fails if any write did."""
-        self._writer.shutdown()
+        self._thread.shutdown()
         if self.error is not None:
             raise InputError(
                 f"could not write to {self._folder.path}: {self.error}. "

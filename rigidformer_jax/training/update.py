@@ -11,23 +11,18 @@ import optax
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from rigidformer_jax.dynamics.step import place_points
-from rigidformer_jax.dynamics.unroll import scan
+from rigidformer_jax.backend import Precision
+from rigidformer_jax.data.sampling.packing import PackedWindows
+from rigidformer_jax.dynamics.advance import Step, advance, unroll
 from rigidformer_jax.networks.mode import Mode
 from rigidformer_jax.networks.network import Network, Tensors
-from rigidformer_jax.networks.precision import Precision
+from rigidformer_jax.training.loss import Metrics
 from rigidformer_jax.training.parametrisation import Standard
-from rigidformer_jax.world.packed import Bodies
-
-Metrics = dict[str, Float[Array, ""]]
-
-
-class Windows(Protocol):
-    def unpack(self) -> tuple[Bodies, Float[Array, "frames K P 3"]]: ...
+from rigidformer_jax.world.packed import PackedState, PackedWorld
 
 
 class Optimizer(Protocol):
-    def rate(self, count: ArrayLike) -> Float[Array, ""]: ...
+    def learning_rate_at(self, count: ArrayLike) -> Float[Array, ""]: ...
 
     def transformation(self) -> optax.GradientTransformation: ...
 
@@ -46,7 +41,7 @@ class TrainState(NamedTuple):
 class Trainer:
     kind: type[Network]
     network_config: Any
-    losses: Callable[[Array, Bodies, Array, Mode], Metrics]
+    losses: Callable[[Step, PackedState, PackedWorld, Mode], Metrics]
     optimizer: Optimizer
     parametrisation: Standard
     teacher_forcing: bool
@@ -68,22 +63,24 @@ class Trainer:
         return jax.eval_shape(self.start, self.kind(self.network_config).tensors())
 
     def gradients(
-        self, state: TrainState, windows: Windows, axis: str | None = None
+        self, state: TrainState, windows: PackedWindows, axis: str | None = None
     ) -> tuple[Tensors, Metrics, Tensors]:
         """The global batch's gradients and losses, and the weights with their statistics moved on."""
-        bodies, frames = windows.unpack()
+        world, states = windows.unpack()
+        inputs, truth = states.at(slice(-1)), states.at(slice(1, None))
         device = 0 if axis is None else jax.lax.axis_index(axis)
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.seed), state.updates), device)
         seed = jax.random.bits(key, (2,), jnp.uint32)
-        inputs = frames[:-1] if self.teacher_forcing else self._rolled_out(state.weights, bodies, frames)
+        if not self.teacher_forcing:
+            inputs = self._rolled_out(state.weights, world, inputs)
 
         def objective(parameters: Tensors) -> tuple[Array, tuple[Metrics, Tensors]]:
             mode = Mode(self.precision, not self.freeze_statistics, axis, self.dropout_rate, seed)
             network = self.kind.of(self.network_config, state.weights | parameters)
-            acceleration = network(bodies, network.context(bodies, mode), inputs[:-1], inputs[1:], mode)
-            if not self.teacher_forcing:
-                acceleration += _carried_error(acceleration, bodies, inputs - frames[:-1])
-            losses = self.losses(acceleration, bodies, frames, mode)
+            step = advance(network, world, network.context(world.layout, world.shapes, mode), inputs, mode)
+            losses = self.losses(
+                step if self.teacher_forcing else _with_earlier_gradients(step, world), truth, world, mode
+            )
             return losses["loss"], (losses, network.tensors(nnx.BatchStat))
 
         gradients, (losses, statistics) = jax.grad(objective, has_aux=True)(self._parameters(state.weights))
@@ -91,47 +88,43 @@ class Trainer:
             gradients, losses = jax.lax.psum((gradients, losses), axis)
         return gradients, losses, state.weights | statistics
 
-    def _rolled_out(
-        self, weights: Tensors, bodies: Bodies, frames: Float[Array, "T+2 K P 3"]
-    ) -> Float[Array, "T+1 K P 3"]:
-        """The first two frames, and the network's own after them."""
-        network = self.kind.of(self.network_config, weights)
-        _, path = scan(network, bodies, frames[:2], steps=len(frames) - 3, precision=self.precision)
-        return jnp.concatenate([frames[:2], place_points(bodies, path.pose)])
+    def _rolled_out(self, weights: Tensors, world: PackedWorld, states: PackedState) -> PackedState:
+        """The first of these states, and the network's own in place of the others."""
+        network, first = self.kind.of(self.network_config, weights), states.at(slice(1))
+        _, steps = unroll(network, world, first, steps=len(states.centres) - 1, precision=self.precision)
+        return jax.tree.map(lambda *both: jnp.concatenate(both), first, steps.state)
 
-    def update(self, state: TrainState, windows: Windows, axis: str | None = None) -> tuple[TrainState, Metrics]:
+    def update(self, state: TrainState, windows: PackedWindows, axis: str | None = None) -> tuple[TrainState, Metrics]:
         gradients, losses, weights = self.gradients(state, windows, axis)
         parameters = self._parameters(weights)
         # The optimizer works on each weight over its scale, which by the chain rule multiplies the gradient.
         scales = self.parametrisation.scales(parameters)
-        gradients, scaled = _times(gradients, scales), _times(parameters, {name: 1 / x for name, x in scales.items()})
+        gradients, scaled = _scaled(gradients, scales), _scaled(parameters, {name: 1 / x for name, x in scales.items()})
         changes, optimizer = self.optimizer.transformation().update(gradients, state.optimizer, scaled)
-        weights = weights | optax.apply_updates(parameters, _times(changes, scales))  # type: ignore[operator, arg-type]
+        weights = weights | optax.apply_updates(parameters, _scaled(changes, scales))  # type: ignore[operator, arg-type]
         updates = state.updates + 1
         # The average covers the statistics too, and its decay ramps up so that the starting weights soon fade.
-        share = jnp.maximum(1 - self.ema_decay, 9 / (10 + updates))
-        ema = jax.tree.map(lambda old, new: old + share * (new - old), state.ema, weights)
+        weight = jnp.maximum(1 - self.ema_decay, 9 / (10 + updates))
+        ema = jax.tree.map(lambda old, new: old + weight * (new - old), state.ema, weights)
 
         norm = optax.tree.norm(gradients)
         healthy = state.healthy & jnp.isfinite(losses["loss"]) & jnp.isfinite(norm)
         moved = TrainState(updates, weights, ema, optimizer, healthy)
         kept = jax.tree.map(lambda new, old: jnp.where(healthy, new, old), moved, state)
-        metrics = losses | {"gradient_norm": norm, "learning_rate": self.optimizer.rate(state.updates)}
+        metrics = losses | {"gradient_norm": norm, "learning_rate": self.optimizer.learning_rate_at(state.updates)}
         return kept._replace(healthy=healthy), metrics
 
 
-def _times(tensors: Tensors, factors: Mapping[str, ArrayLike]) -> Tensors:
+def _scaled(tensors: Tensors, factors: Mapping[str, ArrayLike]) -> Tensors:
     return tensors | {name: tensors[name] * factor for name, factor in factors.items()}
 
 
-def _carried_error(
-    acceleration: Float[Array, "T O 4 3"], bodies: Bodies, drift: Float[Array, "T+1 K P 3"]
-) -> Float[Array, "T O 4 3"]:
-    """The velocity error that each step of a rollout begins with, as an acceleration over one step.
+def _with_earlier_gradients(step: Step, world: PackedWorld) -> Step:
+    """In a rollout, a step's displacement is the sum of all accelerations so far, and its gradient reaches them all.
 
-    A loss then judges the velocity that the step ends with. The gradient reaches all earlier steps through their sum,
-    but not through the network's inputs, so all steps are still differentiated at once.
+    It does not go through the network's inputs, so all steps are still differentiated at once.
     """
-    error = jnp.diff(bodies.layout.at_anchors(drift), axis=0) / bodies.layout.body_stride[:, None, None] ** 2
-    earlier = jnp.cumsum(acceleration, axis=0) - acceleration
-    return error + (earlier - jax.lax.stop_gradient(earlier))
+    change = world.stride**2 * step.prediction.acceleration
+    earlier = jnp.cumsum(change, axis=0) - change
+    zero = earlier - jax.lax.stop_gradient(earlier)
+    return step._replace(free=step.free + zero, rigid=step.rigid + zero)

@@ -4,7 +4,6 @@ import numbers
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.dynamics.trajectory import Trajectory
 from rigidformer_jax.errors import InputError, naming
@@ -27,8 +26,13 @@ def write_viewer(
 ) -> None:
     """Writes one scene of what `rollout` returned as a new HTML file, which plays offline.
 
-    `meshes` has, for each body, the mesh or mesh file whose vertices are its points. Without one, a body is shown as
-    points. Any frames that the scene has after the warm-up are the truth, shown `beside` the prediction or `over` it.
+    Args:
+        scene: its number in the rollout's batch.
+        meshes: for each body, the mesh or mesh file whose vertices are its points, or None to show the points.
+        layout: where the scene has frames after the warm-up, that truth is shown `beside` the prediction or `over` it.
+
+    Raises:
+        InputError: if `path` exists, or a mesh does not fit its body.
     """
     if not isinstance(trajectory, Trajectory):
         raise InputError(f"expected what `rollout` returns, not a {type(trajectory).__name__}.")
@@ -39,20 +43,21 @@ def write_viewer(
     shapes = []
     for index, body in enumerate(given.bodies):
         with naming(f"body {index}"):
-            shapes.append(_shape(body, trajectory.warmup_frames - 1, None if meshes is None else meshes[index]))
+            shapes.append(_shape(body, None if meshes is None else meshes[index]))
 
-    truth = None
+    # The page draws the floor at z = 0.
+    floor, truth = np.array([0, 0, given.floor.height if given.floor else 0]), None
     if given.num_frames > trajectory.warmup_frames:
-        positions = np.stack([body.positions[: trajectory.num_frames] for body in given.bodies], axis=1)
-        rotations = np.stack([body.rotations[: trajectory.num_frames] for body in given.bodies], axis=1)
-        truth = Track(TRUTH, positions, Rotation.from_matrix(rotations).as_quat(scalar_first=True))
+        truth = Track(
+            TRUTH, given.positions[: trajectory.num_frames] - floor, given.quaternions[: trajectory.num_frames]
+        )
     clip = Clip(
         title=str(title),
         shapes=tuple(shapes),
-        prediction=Track(MODEL, trajectory.positions[scene][:, real], trajectory.quaternions[scene][:, real]),
+        prediction=Track(MODEL, trajectory.positions[scene][:, real] - floor, trajectory.quaternions[scene][:, real]),
         truth=truth,
         warmup_frames=trajectory.warmup_frames,
-        seconds_per_frame=given.stride / given.frame_rate,
+        seconds_per_frame=given.time_step,
     )
     write_page(path, clip, layout)
 
@@ -62,9 +67,9 @@ def check_scene_number(scene: int, count: int) -> None:
         raise InputError(f"there is no scene {scene!r} to show. The scenes are numbered 0 to {count - 1}.")
 
 
-def _shape(body: Body, frame: int, mesh: PathLike | Mesh | None) -> Mesh:
+def _shape(body: Body, mesh: PathLike | Mesh | None) -> Mesh:
     """The body's points in its own frame. A mesh only lends its faces, so its scale and origin do not matter."""
-    points = (body.rigid_points[frame] - body.positions[frame]) @ body.rotations[frame]
+    points = body.shape
     if mesh is None:
         return Mesh(points)
     mesh = mesh if isinstance(mesh, Mesh) else read_mesh(mesh)

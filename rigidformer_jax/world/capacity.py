@@ -1,4 +1,4 @@
-"""The static sizes of a packed batch, and how scenes are dealt into groups.
+"""The static sizes of a packed batch, and how scenes are assigned to groups.
 
 Scenes share *groups* of body slots, a few scenes to a group, so that crowded and sparse scenes even out. Attention runs
 within a group under a mask, and every other layer sees one flat list with little padding. Points sit in *tiles* of 64.
@@ -75,22 +75,22 @@ def grouping(scenes: int, mean_bodies: float) -> tuple[int, int]:
     return -(-scenes // per_group), per_group
 
 
-def deal(bodies: Int[np.ndarray, " scenes"], groups: int, scenes_per_group: int) -> Int[np.ndarray, "groups places"]:
+def assign(bodies: Int[np.ndarray, " scenes"], groups: int, scenes_per_group: int) -> Int[np.ndarray, "groups places"]:
     """Each group's scenes, so that groups hold about equally many bodies. Indices past the last scene are spare."""
     bodies = np.pad(bodies, (0, groups * scenes_per_group - len(bodies)))
-    dealt = np.argsort(-bodies, kind="stable").reshape(scenes_per_group, groups).T.copy()
+    assigned = np.argsort(-bodies, kind="stable").reshape(scenes_per_group, groups).T.copy()
     # Place by place, the largest scene goes to the group that is lightest without it.
     for place in 2 * list(range(scenes_per_group - 1, -1, -1)):
-        others = bodies[dealt].sum(axis=1) - bodies[dealt[:, place]]
-        largest_first = dealt[np.argsort(-bodies[dealt[:, place]], kind="stable"), place]
-        dealt[np.argsort(others, kind="stable"), place] = largest_first
-    return dealt
+        others = bodies[assigned].sum(axis=1) - bodies[assigned[:, place]]
+        largest_first = assigned[np.argsort(-bodies[assigned[:, place]], kind="stable"), place]
+        assigned[np.argsort(others, kind="stable"), place] = largest_first
+    return assigned
 
 
 def needed(sizes: Sizes, groups: int, scenes_per_group: int) -> Capacity:
-    """The least capacity that holds these scenes."""
+    """The smallest capacity that holds these scenes."""
     bodies = np.pad(sizes.bodies, (0, groups * scenes_per_group - len(sizes.bodies)))
-    slots = bodies[deal(sizes.bodies, groups, scenes_per_group)].sum(axis=1).max()
+    slots = bodies[assign(sizes.bodies, groups, scenes_per_group)].sum(axis=1).max()
     tiles, partners = sizes.tiles, sizes.partners
     lengths = slots, tiles.sum(), tiles.max(initial=1), partners.max(initial=1), tiles @ partners
     return Capacity(groups, scenes_per_group, *(max(1, int(length)) for length in lengths))

@@ -1,54 +1,96 @@
-"""Scenes in the static-shape form that the device computes on."""
+"""The world and the state as a step computes on them: in body slots, and in coordinates that begin near each scene."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from flax import struct
+from jaxtyping import Array, Float
 
-from rigidformer_jax.geometry.arrays import Data
+from rigidformer_jax.geometry.arrays import AffineMap
+from rigidformer_jax.geometry.quaternions import IDENTITY, normalised, product, rotation_matrix, to_rotation_vector
+from rigidformer_jax.physics.flight import mean_velocities, orientation_after
+from rigidformer_jax.scene.environment import FLOOR, GRAVITY, Floor
 from rigidformer_jax.scene.scene import Scene
 from rigidformer_jax.world.capacity import Capacity, Sizes, shared_capacity
-from rigidformer_jax.world.layout import Layout
-from rigidformer_jax.world.placement import Placement, place
-from rigidformer_jax.world.segments import starts
+from rigidformer_jax.world.layout import Layout, Placement, on_host
 
 
-class Bodies(NamedTuple):
-    """What stays the same while bodies move."""
+class PackedState(NamedTuple):
+    """Units are SI, from `Scene.origin`. Velocities are the means over the step that led here."""
 
-    layout: Layout
-    properties: Float[Array, "O 3"]  # mass, friction, restitution
-    reference: Float[Array, "K P 3"]  # the points when the scene began
-    template: Float[Array, "K P 3"]  # the points in one frame, minus the mean of their body's anchors
-    solids: Any = None  # what a network asks to know of the bodies' volumes
+    centres: Float[Array, "*T O 3"]  # of mass
+    quaternions: Float[Array, "*T O 4"]
+    velocities: Float[Array, "*T O 3"]
+    angular_velocities: Float[Array, "*T O 3"]
+
+    @property
+    def pose(self) -> AffineMap:
+        """From a body's own points, about its centre of mass, to the world."""
+        return AffineMap(rotation_matrix(self.quaternions), self.centres)
+
+    def at(self, index: int | slice | None) -> "PackedState":
+        """Indexes the time axis. None adds one."""
+        return jax.tree.map(lambda values: values[index], self)
+
+
+class Shapes(struct.PyTreeNode):
+    """The bodies' shapes in the form that a network reads, each in its own frame and about its centre of mass."""
+
+    paired: ClassVar[bool]  # whether points search for their nearest, which takes pairs of tiles
 
     @classmethod
-    def of(
-        cls,
-        layout: Layout,
-        properties: Float[Array, "O 3"],
-        reference: Float[Array, "K P 3"],
-        frame: Float[Array, "K P 3"],
-        solids: Any = None,
-    ) -> "Bodies":
-        """Bodies whose poses are measured from `frame`."""
-        centre = layout.at_anchors(frame[None]).mean(axis=2, keepdims=True)
-        return cls(layout, properties, reference, frame - layout.to_tiles(centre)[0], solids)
+    def of(cls, scenes: Sequence[Scene], placement: Placement) -> Self:
+        raise NotImplementedError
+
+    def anchors(self) -> Float[Array, "O 4 3"]:
+        raise NotImplementedError
+
+    def lowest(self, pose: AffineMap) -> Float[Array, "T O"]:
+        """The height of each body's lowest point."""
+        raise NotImplementedError
 
 
-class PackedFrames(NamedTuple):
-    """Some frames of some scenes."""
+ShapesT = TypeVar("ShapesT", bound=Shapes)
 
+
+class PackedWorld(NamedTuple, Generic[ShapesT]):
     layout: Layout
-    properties: Float[Data, "O 3"]
-    reference: Float[Data, "K P 3"]
-    frames: Float[Data, "frames K P 3"]
-    solids: Any = None
+    shapes: ShapesT
+    mass: Float[Array, " O"]
+    friction: Float[Array, " O"]
+    restitution: Float[Array, " O"]
+    frame_rate: float | np.float32
+    # What the learned networks were trained in. The floor is always at the height of the origin.
+    gravity: tuple[float, ...] = GRAVITY
+    floor: Floor = FLOOR
 
-    def unpack(self) -> tuple[Bodies, Float[Array, "frames K P 3"]]:
-        """The bodies, with poses measured from the second frame, and the frames."""
-        return Bodies.of(self.layout, self.properties, self.reference, self.frames[1], self.solids), self.frames
+    @property
+    def stride(self) -> Float[Array, "O 1 1"]:
+        return self.layout.body_stride[:, None, None]
+
+    @property
+    def time_step(self) -> Float[Array, "O 1"]:
+        return self.layout.body_stride[:, None] / self.frame_rate
+
+    def last_step(self, state: PackedState) -> AffineMap:
+        """From a body's own points to their displacements over the step that led to `state`."""
+        before = orientation_after(state.quaternions, state.angular_velocities, -self.time_step)
+        return AffineMap(state.pose.matrix - rotation_matrix(before), state.velocities * self.time_step)
+
+    def anchor_steps(self, state: PackedState) -> Float[Array, "T O 4 3"]:
+        return self.last_step(state)(self.shapes.anchors())
+
+    def moved(
+        self, state: PackedState, rotation: Float[Array, "T O 4"], displacement: Float[Array, "T O 3"]
+    ) -> PackedState:
+        """The state after a step in which each body rotates about its centre of mass, and is displaced."""
+        # q and -q are one rotation. Keeping neighbours on the same side lets users interpolate them.
+        quaternions = product(jnp.where(rotation[..., :1] < 0, -rotation, rotation), state.quaternions)
+        velocities = displacement / self.time_step, to_rotation_vector(rotation) / self.time_step
+        return PackedState(state.centres + displacement, normalised(quaternions), *velocities)
 
 
 def sizes_of(scenes: Sequence[Scene], *, paired: bool) -> Sizes:
@@ -56,34 +98,21 @@ def sizes_of(scenes: Sequence[Scene], *, paired: bool) -> Sizes:
     return Sizes(np.array([len(scene.bodies) for scene in scenes], int), np.array(points, int), paired)
 
 
-def origin_of(scene: Scene) -> Float[np.ndarray, "3"]:
-    """A point of the floor near the scene. Only differences matter, and float32 resolves them best from here."""
-    centre = np.mean([body.reference[body.order[0]] for body in scene.bodies], axis=0, dtype=np.float64) * np.array(
-        [1, 1, 0]
-    )
-    # Points that are float32 already are not rounded a second time: near the origin they stay as they are.
-    return centre if scene.dtype == np.float64 else np.round(centre / 16) * 16
-
-
 def pack(
-    scenes: Sequence[Scene], frames: slice = slice(None), capacity: Capacity | None = None, *, paired: bool = True
-) -> tuple[PackedFrames, Placement]:
-    """Packs these frames of the scenes, each moved to its `origin_of`."""
-    sizes = sizes_of(scenes, paired=paired)
-    placement = place(sizes, np.array([scene.stride for scene in scenes], int), capacity or shared_capacity(sizes))
-    points = []
-    for scene in scenes:
-        origin = origin_of(scene)
-        for body in scene.bodies:
-            path = np.concatenate([body.reference[None], body.rigid_points[frames]])
-            points.append(np.take(path - origin if origin.any() else path, body.order, axis=1))
-    reference, *tiled = (
-        placement.in_tiles(frame, starts(sizes.points)) for frame in np.concatenate(points, axis=1, dtype=np.float32)
-    )
-    properties = placement.in_slots(np.array([body.properties for scene in scenes for body in scene.bodies]))
-    return PackedFrames(placement.layout, properties, reference, np.stack(tiled)), placement
+    scenes: Sequence[Scene], shapes: type[ShapesT], frames: slice = slice(None), capacity: Capacity | None = None
+) -> tuple[PackedWorld[ShapesT], PackedState, Placement]:
+    """The world of scenes of one frame rate, and the states of these frames but the first, which gives a velocity."""
+    sizes, strides = sizes_of(scenes, paired=shapes.paired), np.array([scene.stride for scene in scenes], int)
+    placement = Placement.of(sizes, strides, capacity or shared_capacity(sizes))
+    properties = np.array([body.properties for scene in scenes for body in scene.bodies])
+    mass, friction, restitution = map(placement.in_slots, properties.T)
+    frame_rate = float(scenes[0].frame_rate)
+    world = PackedWorld(placement.layout, shapes.of(scenes, placement), mass, friction, restitution, frame_rate)
 
-
-def slots_by_scene(scenes: Sequence[Scene], placement: Placement) -> list[Int[np.ndarray, " bodies"]]:
-    """Where `pack` put each scene's bodies."""
-    return np.split(placement.slot, starts(np.array([len(scene.bodies) for scene in scenes]))[1:])
+    centres = np.concatenate([scene.centres[frames] for scene in scenes], axis=1)
+    quaternions = np.concatenate([scene.quaternions[frames] for scene in scenes], axis=1)
+    velocities = mean_velocities(centres, quaternions, np.repeat(strides, sizes.bodies)[:, None] / frame_rate)
+    at_rest = np.zeros(3), IDENTITY, np.zeros(3), np.zeros(3)
+    fields = zip((centres[1:], quaternions[1:], *velocities), at_rest, strict=True)
+    states = (np.stack([placement.in_slots(frame, spare) for frame in values]) for values, spare in fields)
+    return world, PackedState(*map(on_host, states)), placement

@@ -1,16 +1,16 @@
-"""Index arithmetic on lists that are made of consecutive runs, such as the bodies of scene after scene."""
+"""Index arithmetic on lists that are made of consecutive segments, such as the bodies of scene after scene."""
 
 import numpy as np
 from jaxtyping import Int
 
 
-def starts(lengths: Int[np.ndarray, " runs"]) -> Int[np.ndarray, " runs"]:
-    """Where each of several runs begins when they stand one after another."""
+def starts(lengths: Int[np.ndarray, " segments"]) -> Int[np.ndarray, " segments"]:
+    """Where each of several segments begins when they stand one after another."""
     return np.cumsum(lengths) - lengths
 
 
-def counting(lengths: Int[np.ndarray, " runs"]) -> Int[np.ndarray, " total"]:
-    """0, 1, 2, ... within each run."""
+def counting(lengths: Int[np.ndarray, " segments"]) -> Int[np.ndarray, " total"]:
+    """0, 1, 2, ... within each segment."""
     return np.arange(lengths.sum()) - np.repeat(starts(lengths), lengths)
 
 

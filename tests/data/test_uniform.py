@@ -9,12 +9,14 @@ from rigidformer_jax import presets
 from rigidformer_jax.data.sampling.packing import PointPacker
 from rigidformer_jax.data.sampling.tracks import Tracks
 from rigidformer_jax.data.sampling.uniform import UniformSampler, UniformSettings
+from rigidformer_jax.networks.rigidformer.points import Points
 from rigidformer_jax.scene.batch import as_batch
 from rigidformer_jax.world.capacity import Capacity
 from rigidformer_jax.world.packed import pack
 from tests import recordings
 
 SETTINGS = UniformSettings(**{key: value for key, value in presets.movi_a().windows.items() if key != "sampler"})
+observed = jax.jit(lambda world, states: world.shapes.observe(world, states))
 ONE = Capacity(1, 1, 3, 3, 1, 2, 6)
 
 
@@ -56,12 +58,14 @@ def test_packed_windows_are_the_datasets_own_turned_and_permuted(dataset):
     assert sampler.draw(0).angle.any()
     assert (np.diff(sampler.draw(0).bodies) != 1).any()
     for draw in sampler.draw(0).split(8):
-        bodies, frames = jax.jit(lambda windows: windows.unpack())(PointPacker(Tracks([dataset])).pack(draw, ONE))
+        world, states = jax.jit(lambda windows: windows.unpack())(PointPacker(Tracks([dataset])).pack(draw, ONE))
         window = dataset.window(f"movi_{draw.scene[0]}", start=draw.start[0], frames=8, stride=draw.stride[0])
-        expected, order = pack(as_batch(window).scenes, capacity=ONE)[0], draw.bodies[0] % 3
+        (expected, true_states, _), order = pack(as_batch(window).scenes, Points, capacity=ONE), draw.bodies[0] % 3
         cos, sin = np.cos(draw.angle[0]), np.sin(draw.angle[0])
         turn = np.array([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]])
-        np.testing.assert_allclose(frames, expected.frames[:, order] @ turn, atol=1e-5)
-        np.testing.assert_allclose(bodies.reference, expected.reference[order] @ turn, atol=1e-5)
-        np.testing.assert_array_equal(bodies.properties, expected.properties[order])
-        np.testing.assert_array_equal(bodies.layout.stride, expected.layout.stride)
+        for ours, theirs in zip(observed(world, states), observed(expected, true_states), strict=True):
+            np.testing.assert_allclose(ours, theirs[:, order] @ turn, atol=1e-5)
+        np.testing.assert_allclose(world.shapes.reference, expected.shapes.reference[order] @ turn, atol=1e-5)
+        for name in ("mass", "friction", "restitution"):
+            np.testing.assert_array_equal(getattr(world, name), getattr(expected, name)[order])
+        np.testing.assert_array_equal(world.layout.stride, expected.layout.stride)

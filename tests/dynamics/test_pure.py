@@ -41,7 +41,7 @@ def test_poses_are_those_of_rollout_and_gradients_those_of_finite_differences(mo
     # In float64, a step can be small enough not to cross a change of nearest point or of contact.
     with jax.enable_x64():
         model, start = jax.tree.map(
-            lambda x: jnp.asarray(x, float) if jnp.issubdtype(x.dtype, jnp.floating) else x,
+            lambda x: jnp.asarray(x, float) if jnp.issubdtype(jnp.result_type(x), jnp.floating) else x,
             (model, rf.Start.of(model, SCENE)),
         )
         values = {name: getattr(start, name) for name in VARIED}
@@ -55,7 +55,7 @@ def test_poses_are_those_of_rollout_and_gradients_those_of_finite_differences(mo
             np.testing.assert_allclose(gradient[name], expected, atol=1e-3 * np.abs(expected).max(), err_msg=name)
 
 
-def test_a_gradient_over_480_steps_keeps_only_the_points_of_each():
+def test_a_gradient_over_480_steps_keeps_only_the_state_of_each():
     model = converted()
     start = rf.Start.of(model, SCENE)
 
@@ -64,14 +64,14 @@ def test_a_gradient_over_480_steps_keeps_only_the_points_of_each():
         kept = jax.eval_shape(lambda values: jax.vjp(run, values, has_aux=True)[1], {"velocities": start.velocities})
         return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(kept))
 
-    assert 0 < kept_bytes(480) - kept_bytes(10) <= 470 * 1.1 * start.geometry.packed.frames.nbytes
+    assert 0 < kept_bytes(480) - kept_bytes(10) <= 470 * 1.1 * sum(x.nbytes for x in jax.tree.leaves(start.state))
 
 
 @pytest.mark.parametrize(
     ("values", "message"),
     [
         ({"velocities": np.zeros(3)}, r"velocities has shape \[3\], but \[2, 3\]"),
-        ({"mass": -1}, r"mass has shape \[\], but \[2\]"),
+        ({"mass": [1]}, r"mass has shape \[1\], but \[2\]"),
         ({"mass": [1, -1]}, "body 1: its mass is -1"),
         ({"mass": [[1, 1], [0, 1]]}, "body 0: its mass is 0"),
         ({"friction": jnp.array([-0.5, 1])}, "body 0: its friction is -0.5"),

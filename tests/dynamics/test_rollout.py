@@ -8,9 +8,10 @@ from scipy.spatial.transform import Rotation
 
 import rigidformer_jax as rf
 from rigidformer_jax.dynamics import rollout as rollout_module
-from rigidformer_jax.dynamics.unroll import CHUNK, compiled_chunk
-from rigidformer_jax.networks.rigidformer.features import point_features
+from rigidformer_jax.dynamics.rollout import CHUNK, _compiled_chunk
+from rigidformer_jax.networks.rigidformer.points import Points, point_features
 from rigidformer_jax.scene.batch import as_batch
+from rigidformer_jax.world.packed import pack
 from tests import golden
 from tests.models import converted
 from tests.scenes import MATERIAL, tumbling
@@ -107,20 +108,20 @@ def test_poses_carry_the_points(model, paths):
 def test_one_body_alone_sees_only_the_floor(paths):
     # Higher than the body is wide, so that its own points and the padding at the origin are wrong answers.
     scene = rf.Scene.from_points([paths[0] + [0, 0, 2]], **MATERIAL)
-    packed, placement = converted().pack([scene], slice(-2, None))
-    bodies, frames = jax.device_put(packed).unpack()
-    to_obstacle = jax.jit(point_features)(bodies, frames[:1], frames[1:])[0, ..., :3]
-    tiles = packed.layout.tiles[placement.slot[0]]
-    np.testing.assert_array_equal(to_obstacle[tiles], packed.frames[1][tiles] * [0, 0, -1])
+    world, state, placement = pack([scene], Points, slice(-2, None))
+    positions, displacements = jax.jit(world.shapes.observe)(world, state)
+    to_obstacle = jax.jit(point_features)(world, positions, displacements)[0, ..., :3]
+    tiles = world.shapes.tiles.of_body[placement.slot[0]]
+    np.testing.assert_array_equal(to_obstacle[tiles], positions[0, tiles] * np.array([0, 0, -1]))
 
 
 def test_another_length_or_a_similar_scene_compiles_nothing(paths):
     short = points(converted(), paths, 9)
-    programs = compiled_chunk()._cache_size()
+    programs = _compiled_chunk()._cache_size()
     assert programs > 0
     np.testing.assert_array_equal(points(converted(), paths, 70)[:9], short)
     points(converted(), tumbling(1, (64, 8, 9, 10, 11)), 30)
-    assert compiled_chunk()._cache_size() == programs
+    assert _compiled_chunk()._cache_size() == programs
 
 
 def test_a_rollout_goes_on_across_chunks_as_it_would_from_its_own_frames(paths):

@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 
 import rigidformer_jax as rf
 from rigidformer_jax.demo.scenes import recorded_scene
-from rigidformer_jax.dynamics.rollout import check_starts
+from rigidformer_jax.dynamics.step import check_starts
 from rigidformer_jax.engines.primitives import cube
 from rigidformer_jax.engines.shapes import varied_meshes
 from rigidformer_jax.engines.varied import simulate_varied, varied_objs

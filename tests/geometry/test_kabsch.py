@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.geometry.kabsch import kabsch
+from rigidformer_jax.geometry.quaternions import rotation_matrix
 
 SHAPES = {
     "random": np.random.default_rng(0).normal(size=(4, 3)),
@@ -14,6 +15,14 @@ SHAPES = {
     "coplanar": np.array([[1, 1, 0], [1, -1, 0], [-1, 1, 0], [-1, -1, 0.0]]),
     "thin": np.array([[1, 0.02, 0], [1, -0.02, 0], [-1, 0, 0.02], [-1, 0, -0.02]]),
 }
+
+
+def rotation(source, target):
+    return rotation_matrix(kabsch(source, target)[0])
+
+
+def fitted(source, target):
+    return source @ rotation(source, target).T + kabsch(source, target)[1]
 
 
 def by_svd(source, target):
@@ -25,27 +34,25 @@ def by_svd(source, target):
 def test_a_rigid_motion_is_recovered(seed, scale, shape):
     random, source = np.random.default_rng(seed), scale * SHAPES[shape]
     target = Rotation.random(rng=random).apply(source) + scale * random.normal(size=3)
-    np.testing.assert_allclose(kabsch(source, target).apply(source), target, atol=2e-5 * scale)
+    np.testing.assert_allclose(fitted(source, target), target, atol=2e-5 * scale)
 
 
 @given(seed=st.integers(0, 10**6))
 def test_unrelated_points_get_a_rotation_as_good_as_an_svds(seed):
     source, target = np.random.default_rng(seed).normal(size=(2, 4, 3))
-    pose = kabsch(source, target)
-    np.testing.assert_allclose(pose.rotation @ pose.rotation.T, np.eye(3), atol=1e-6)
-    assert np.linalg.det(pose.rotation) > 0
+    assert np.linalg.norm(kabsch(source, target)[0]) == pytest.approx(1, abs=1e-6)
     best = np.sum(((source - source.mean(0)) @ by_svd(source, target).T + target.mean(0) - target) ** 2)
-    assert np.sum((pose.apply(source) - target) ** 2) == pytest.approx(best, rel=1e-5)
+    assert np.sum((fitted(source, target) - target) ** 2) == pytest.approx(best, rel=1e-5)
 
 
 def test_a_half_turn_is_recovered():
     turn = np.diag([-1.0, -1, 1])
-    np.testing.assert_allclose(kabsch(SHAPES["random"], SHAPES["random"] @ turn).rotation, turn, atol=1e-6)
+    np.testing.assert_allclose(rotation(SHAPES["random"], SHAPES["random"] @ turn), turn, atol=1e-6)
 
 
 @jax.jit
 def gradient(source, target, weights):
-    return jax.grad(lambda target: jnp.sum(weights * kabsch(source, target).rotation))(target)
+    return jax.grad(lambda target: jnp.sum(weights * rotation(source, target)))(target)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -63,5 +70,5 @@ def test_the_gradient_is_that_of_finite_differences(shape, noise):
 
 def test_padding_gets_the_identity_and_no_gradient():
     zeros = np.zeros((4, 3))
-    np.testing.assert_array_equal(kabsch(zeros, zeros).rotation, np.eye(3))
+    np.testing.assert_array_equal(rotation(zeros, zeros), np.eye(3))
     np.testing.assert_array_equal(gradient(zeros, zeros, np.ones((3, 3))), zeros)

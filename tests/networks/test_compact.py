@@ -11,7 +11,7 @@ from rigidformer_jax.data.sources.simulation import simulate_dataset
 from rigidformer_jax.engines.primitives import cube
 from rigidformer_jax.engines.shapes import varied_meshes
 from rigidformer_jax.geometry.mesh import Mesh
-from rigidformer_jax.networks.compact.partners import Partners
+from rigidformer_jax.networks.compact.contacts import Partners
 from tests.scenes import MATERIAL
 
 

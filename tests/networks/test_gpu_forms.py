@@ -8,28 +8,27 @@ import pytest
 from rigidformer_jax.networks.mode import Mode
 from rigidformer_jax.networks.precision import matmul, stored
 from rigidformer_jax.networks.rigidformer import attention, pooling
-from rigidformer_jax.world.capacity import Sizes, shared_capacity
-from rigidformer_jax.world.placement import place
+from rigidformer_jax.world.capacity import Sizes
+from tests.world.test_placement import laid_out
 
 
 def normal(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def layout_of(points):
-    sizes = Sizes(np.array([len(points)]), np.array(points))
-    return place(sizes, np.array([1]), shared_capacity(sizes)).layout
+def tiles_of(points):
+    return laid_out(Sizes(np.array([len(points)]), np.array(points)))[1]
 
 
 @pytest.mark.parametrize("written_for", ["cpu", "gpu"])
 @pytest.mark.parametrize(("points", "starts"), [([130, 20, 100], [3, 4, 6]), ([60, 20, 8], [1, 2, 3])])
 def test_pools_and_their_derivatives_are_those_of_plain_reductions(written_for, points, starts, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: written_for)
-    layout = layout_of(points)
-    (x, direction), weights = normal(0, 2, 2, len(layout.owner), 8, 5), normal(1, 2, 2, 3, 5)
+    tiles = tiles_of(points)
+    (x, direction), weights = normal(0, 2, 2, len(tiles.owner), 8, 5), normal(1, 2, 2, 3, 5)
 
     def ours(x):
-        return jnp.sum(weights * jnp.stack(pooling.body_max_and_sum(x, layout))[:, :, :3])
+        return jnp.sum(weights * jnp.stack(pooling.body_max_and_sum(x, tiles))[:, :, :3])
 
     def plain(x):
         pools = [[pool(body, axis=(1, 2)) for body in jnp.split(x, starts, axis=1)[:3]] for pool in (jnp.max, jnp.sum)]
@@ -44,11 +43,11 @@ def test_pools_and_their_derivatives_are_those_of_plain_reductions(written_for, 
 
 def test_the_pools_gradient_scatters_nothing_and_keeps_nothing_for_each_point(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    layout = layout_of([130, 20, 100])
-    x = normal(0, 2, len(layout.owner), 32, 40)
+    tiles = tiles_of([130, 20, 100])
+    x = normal(0, 2, len(tiles.owner), 32, 40)
 
     def total(x):
-        return sum(pool.sum() for pool in pooling.body_max_and_sum(x, layout))
+        return sum(pool.sum() for pool in pooling.body_max_and_sum(x, tiles))
 
     assert "scatter" not in jax.jit(jax.grad(total)).lower(x).as_text()
     kept = [jax.tree.leaves(jax.eval_shape(lambda x: jax.vjp(total, x)[1], points)) for points in (x, x[:, :, :8])]

@@ -25,7 +25,7 @@ def test_points_of_any_array_kind_and_count_give_the_same_scene(as_kind):
     paths = tumbling(0, (4, 37, 200))
     scene, expected = (rf.Scene.from_points([kind(path) for path in paths], **MATERIAL) for kind in (as_kind, np.array))
     for body, other in zip(scene.bodies, expected.bodies, strict=True):
-        np.testing.assert_allclose(body.rigid_points, other.points, atol=1e-6)
+        np.testing.assert_allclose(posed(body), other.points, atol=1e-6)
         np.testing.assert_array_equal(body.order[:4], other.order[:4])
 
 
@@ -38,6 +38,10 @@ def test_a_mesh_file_with_a_start_and_velocities(suffix, tmp_path):
     assert body.solid.volume == pytest.approx(0.75)
     np.testing.assert_allclose(body.positions, [[0, 0, 5], [0.05, 0, 5 - 5 / 48**2]])
     np.testing.assert_allclose(Rotation.from_matrix(body.rotations[1]).as_rotvec(), [0, 0, 0.1])
+
+
+def posed(body):
+    return np.stack([body.posed(frame) for frame in range(len(body.points))])
 
 
 def test_poses_over_time_place_the_mesh():
@@ -133,7 +137,7 @@ def test_millimetre_noise_is_accepted_and_taken_out():
     (clean,) = tumbling(0, (400,))
     noisy = clean + 1e-3 * np.random.default_rng(0).normal(size=clean.shape)
     (body,) = rf.Scene.from_points([noisy], **MATERIAL).bodies
-    assert np.abs(np.diff(body.rigid_points - clean, axis=0)).max() < 0.2 * np.abs(np.diff(noisy - clean, axis=0)).max()
+    assert np.abs(np.diff(posed(body) - clean, axis=0)).max() < 0.2 * np.abs(np.diff(noisy - clean, axis=0)).max()
     np.testing.assert_array_equal(body.points, noisy)
 
 

@@ -8,7 +8,12 @@ import numpy as np
 import optax
 
 from porting.keys import to_ours, to_theirs
+from porting.stages import GivenWindows
 from rigidformer_jax import presets
+from rigidformer_jax.dynamics.advance import advance
+from rigidformer_jax.networks.mode import Mode
+from rigidformer_jax.networks.rigidformer.network import integrate
+from rigidformer_jax.networks.rigidformer.points import Points
 from rigidformer_jax.scene.batch import as_batch
 from rigidformer_jax.training.devices import Devices, compile_update, join_hosts
 from rigidformer_jax.training.recipe import make_trainer
@@ -28,22 +33,35 @@ def trainer():
     return make_trainer(config, updates_per_epoch=1)
 
 
-def shares(count):
-    """The golden batch, whose scenes have 2, 3, 5 and 4 bodies, in `count` consecutive shares."""
+def windows_of(scenes, capacity=None):
+    """With points that are posed on the device, as in training."""
+    world, states, _ = pack(scenes, Points, capacity=capacity)
+    return jax.tree.map(np.asarray, GivenWindows(world, states))
+
+
+def stepped(acceleration, world, states):
+    """The steps from all states but the last, of a network that predicts these accelerations."""
+    return advance(
+        lambda *_: integrate(world, states.at(slice(-1)), acceleration), world, None, states.at(slice(-1)), Mode()
+    )
+
+
+def shards(count):
+    """The golden batch, whose scenes have 2, 3, 5 and 4 bodies, in `count` consecutive shards."""
     scenes = as_batch(GOLDEN).scenes
     capacity = Capacity(1, -(-4 // count), 14, 0, 1, 4, 0).aligned()
-    return [pack([scenes[i] for i in part], capacity=capacity)[0] for part in np.array_split(range(4), count)]
+    return [windows_of([scenes[i] for i in part], capacity) for part in np.array_split(range(4), count)]
 
 
 def run(trainer):
     """The losses and norms of three updates, the first gradient, and the state after them."""
     devices = Devices(trainer)
-    state, batch = devices.start(to_ours(golden.recipe_state("small"), golden.CONFIGS["small"])), shares(devices.count)
+    state, batch = devices.start(to_ours(golden.recipe_state("small"), golden.CONFIGS["small"])), shards(devices.count)
     update = compile_update(devices.lower(batch[0]))
-    windows = devices.share_out([batch[index] for index in devices.local])
+    windows = devices.shard([batch[index] for index in devices.local])
     metrics = []
     for _ in range(3):
-        state, report = update(state, windows, devices.share_out([np.int32(0)] * len(devices.local)))
+        state, report = update(state, windows, devices.shard([np.int32(0)] * len(devices.local)))
         metrics.append(devices.read(report).metrics)
         if len(metrics) == 1:
             first_gradient = _gradient_in(jax.device_get(devices.local_copy(state.optimizer)), metrics[0])

@@ -6,7 +6,7 @@ import pytest
 import rigidformer_jax as rf
 from rigidformer_jax import presets
 from rigidformer_jax.geometry.mesh import Mesh
-from rigidformer_jax.training import prefetcher as feed_module
+from rigidformer_jax.training import prefetcher as prefetcher_module
 from rigidformer_jax.training.prefetcher import plan_capacities
 from rigidformer_jax.training.recipe import make_batches
 from rigidformer_jax.world.capacity import needed
@@ -35,7 +35,7 @@ def test_the_first_capacity_holds_most_batches_and_the_last_holds_the_worst(batc
         return packer.tracks.windows(np.full(32, scene), np.zeros(32, int), np.ones(32, int), frames=3)
 
     drawn = [sampler.draw(update).split(4) for update in range(100)]
-    assert np.mean([all(holds(capacities[0], share) for share in batch) for batch in drawn]) > 0.7
+    assert np.mean([all(holds(capacities[0], shard) for shard in batch) for batch in drawn]) > 0.7
     assert all(holds(capacities[-1], only(scene)) for scene in range(12))
     assert not holds(capacities[1], only(5))
 
@@ -49,13 +49,13 @@ def test_shares_of_an_uneven_batch_are_the_same_windows(batches):
 
 @pytest.mark.parametrize("updates", [range(1), range(60)], ids=["one update", "many"])
 def test_a_run_compiles_once_each_capacity_that_it_needs_and_no_other(batches, updates, monkeypatch):
-    monkeypatch.setattr(feed_module, "compile_update", lambda tiles: tiles)
+    monkeypatch.setattr(prefetcher_module, "compile_update", lambda tiles: tiles)
     devices = mock.Mock(count=4, local=[0])
     lowered = []
-    devices.lower = lambda share: lowered.append(share) or len(share.shapes)
-    feed = feed_module.Prefetcher(*batches, plan_capacities(*batches, devices=4, most=3), devices, updates)
-    feed.compile_ahead()
+    devices.lower = lambda shard: lowered.append(shard) or len(shard.template)
+    prefetcher = prefetcher_module.Prefetcher(*batches, plan_capacities(*batches, devices=4, most=3), devices, updates)
+    prefetcher.compile_ahead()
     ahead = len(lowered)
-    used = {capacity for capacity, _ in feed.batches()}
-    assert all(feed.program(capacity) == capacity.tiles for capacity in used)
+    used = {capacity for capacity, _ in prefetcher.batches()}
+    assert all(prefetcher.program(capacity) == capacity.tiles for capacity in used)
     assert ahead == len(lowered) == len(used) == min(len(updates), 2)

@@ -1,4 +1,4 @@
-"""Checkpoints, the keeper and `export`, on arrays that no update made."""
+"""Checkpoints, the writer and `export`, on arrays that no update made."""
 
 import json
 import shutil
@@ -131,9 +131,9 @@ def test_the_best_checkpoint_stays_until_a_better_one_of_its_update_is_written(t
     run = RunFolder(tmp_path)
 
     def note(score, weights):
-        keeper = RunWriter(run, RunSettings(1, 1, 1, 1), updates=0)
-        keeper.note_validation(3, score, weights, weights)
-        keeper.close()
+        writer = RunWriter(run, RunSettings(1, 1, 1, 1), updates=0)
+        writer.note_validation(3, score, weights, weights)
+        writer.close()
 
     note(0.5, tree(1))
     note(0.4, tree(2))
@@ -151,12 +151,12 @@ import pathlib, resource, types, numpy as np
 from rigidformer_jax.training.run_writer import InputError, RunWriter, RunFolder, RunSettings
 arrays = {f"layer{i}": np.random.rand(30_000) for i in range(30)}
 for limit in (0, 1000, 100_000):
-    keeper = RunWriter(RunFolder(pathlib.Path(str(limit))), RunSettings(1, 1, 1, 1), updates=0)
+    writer = RunWriter(RunFolder(pathlib.Path(str(limit))), RunSettings(1, 1, 1, 1), updates=0)
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, -1))
-    keeper.note(1, {"loss": 1.0})
-    keeper.save(1, types.SimpleNamespace(updates=1, weights=arrays, ema=arrays, optimizer=arrays))
+    writer.note(1, {"loss": 1.0})
+    writer.save(1, types.SimpleNamespace(updates=1, weights=arrays, ema=arrays, optimizer=arrays))
     try:
-        keeper.close()
+        writer.close()
     except InputError as error:
         print(error)
     resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))

@@ -14,14 +14,14 @@ from rigidformer_jax import presets
 from rigidformer_jax.cli.configs import read_config
 from rigidformer_jax.networks.mode import Mode
 from rigidformer_jax.networks.network import Network
+from rigidformer_jax.networks.rigidformer.network import integrate
 from rigidformer_jax.scene.batch import as_batch
 from rigidformer_jax.training.loss import distance_losses
 from rigidformer_jax.training.prefetcher import plan_capacities
 from rigidformer_jax.training.recipe import check_config, make_batches, make_trainer
 from rigidformer_jax.training.update import Trainer, TrainState
-from rigidformer_jax.world.packed import pack
 from tests import recordings
-from tests.training.golden_run import GOLDEN
+from tests.training.golden_run import GOLDEN, stepped, windows_of
 
 
 def drawn(trainer):
@@ -54,7 +54,7 @@ def test_muon_takes_the_hidden_matrices_and_adam_the_rest():
 
 @dataclasses.dataclass
 class Descent:
-    def rate(self, count):
+    def learning_rate_at(self, count):
         return 1.0
 
     def transformation(self):
@@ -83,10 +83,12 @@ def test_an_update_of_plain_weights_is_that_of_the_scaled_parameters(monkeypatch
 
 @pytest.mark.parametrize("squared", [0, 0.5])
 def test_the_distance_loss_is_in_centimetres_per_frame(squared):
-    bodies, frames = jax.device_put(pack(as_batch(GOLDEN).scenes)[0]).unpack()
-    stride = bodies.layout.body_stride[:, None, None]
-    wrong = (jnp.diff(bodies.layout.at_anchors(frames), 2, axis=0) + stride * np.array([0.03, 0, 0.04])) / stride**2
-    loss = jax.jit(lambda: distance_losses(wrong, bodies, frames, Mode(), squared=squared)["loss"])()
+    def loss_of(world, states):
+        steps = world.anchor_steps(states)
+        wrong = (jnp.diff(steps, axis=0) + world.stride * np.array([0.03, 0, 0.04])) / world.stride**2
+        return distance_losses(stepped(wrong, world, states), states.at(slice(1, None)), world, Mode(), squared=squared)
+
+    loss = jax.jit(loss_of)(*windows_of(as_batch(GOLDEN).scenes))["loss"]
     assert loss == pytest.approx(5 - 0.002 + squared * 25, rel=1e-4)
 
 
@@ -96,18 +98,18 @@ class Uniform(Network):
     def __init__(self, config, rng=None):
         self.acceleration = nnx.Param(np.zeros(3, np.float32))
 
-    def context(self, bodies, mode):
+    def context(self, layout, shapes, mode):
         return None
 
-    def __call__(self, bodies, context, previous, current, mode):
-        return jnp.broadcast_to(self.acceleration.get_value(), bodies.layout.at_anchors(current).shape)
+    def __call__(self, world, context, state, mode):
+        return integrate(world, state, jnp.broadcast_to(self.acceleration.get_value(), world.anchor_steps(state).shape))
 
 
 @pytest.mark.parametrize(("teacher_forcing", "errors"), [(True, 1), (False, (1 + 2 + 3) / 3)])
 def test_without_teacher_forcing_errors_add_up_and_reach_the_steps_that_made_them(teacher_forcing, errors):
     corners = np.indices((2, 2, 2)).reshape(3, -1).T
     path = corners + np.array([0, 0, 1]) - np.arange(5)[:, None, None] ** 2 * np.array([0, 0, 0.01])
-    windows = pack([rf.Scene.from_points([path], mass=1, friction=0.5, restitution=0.5)])[0]
+    windows = windows_of([rf.Scene.from_points([path], mass=1, friction=0.5, restitution=0.5)])
     trainer = make_trainer(presets.small(), updates_per_epoch=1)
     trainer = dataclasses.replace(trainer, kind=Uniform, losses=distance_losses, teacher_forcing=teacher_forcing)
     state = TrainState(0, {"acceleration": jnp.array([0.01, 0, -0.02])}, None, None, True)
@@ -145,7 +147,7 @@ def test_each_network_takes_the_others_recipe(preset, choices, tmp_path):
 def test_frozen_statistics_are_not_measured(frozen):
     config = presets.tiny()
     config.training.freeze_statistics = frozen
-    trainer, windows = make_trainer(config, updates_per_epoch=1), jax.device_put(pack(as_batch(GOLDEN).scenes)[0])
+    trainer, windows = make_trainer(config, updates_per_epoch=1), jax.device_put(windows_of(as_batch(GOLDEN).scenes))
     weights = trainer.state_shapes.weights
     traced = jax.make_jaxpr(lambda x: trainer.gradients(TrainState(0, x, None, None, True), windows)[2])(weights).jaxpr
     changed = {

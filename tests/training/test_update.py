@@ -6,12 +6,13 @@ from flax import nnx
 
 from porting.stages import padded_bodies
 from rigidformer_jax.networks.mode import Mode
+from rigidformer_jax.networks.rigidformer.points import Points
 from rigidformer_jax.scene.batch import as_batch
-from rigidformer_jax.training.loss import anchor_losses
+from rigidformer_jax.training.loss import huber_losses
 from rigidformer_jax.world.packed import pack
 from tests import programs
 from tests.training import golden_run
-from tests.training.golden_run import GOLDEN, TERMS
+from tests.training.golden_run import GOLDEN, TERMS, stepped
 
 _GOLDEN_RUN = ["-m", "tests.training.golden_run"]
 
@@ -57,21 +58,21 @@ def test_four_devices_give_the_gradient_of_one(on_one_device, tmp_path):
 
 def test_rates_of_every_epoch_match_the_authors():
     optimizer = golden_run.trainer().optimizer
-    rates = np.stack([optimizer.rate(np.arange(300), multiplier) for multiplier in (1, 10)], axis=1)
+    rates = np.stack([optimizer.learning_rate_at(np.arange(300), multiplier) for multiplier in (1, 10)], axis=1)
     np.testing.assert_allclose(rates, GOLDEN["lr_schedule"], rtol=1e-6)
 
 
 def test_loss_and_its_gradient_through_the_rigid_fit_match_the_authors():
     batch = as_batch(GOLDEN)
-    packed, placement = pack(batch.scenes)
-    acceleration = np.zeros((6, len(packed.layout.points), 4, 3), np.float32)
+    world, states, placement = pack(batch.scenes, Points)
+    acceleration = np.zeros((6, placement.num_slots, 4, 3), np.float32)
     acceleration[:, placement.slot] = GOLDEN["head_accel"][:, GOLDEN["valid_obj_mask"]]
 
-    def objective(acceleration, packed):
-        losses = anchor_losses(acceleration, *packed.unpack(), Mode())
+    def objective(acceleration, world, states):
+        losses = huber_losses(stepped(acceleration, world, states), states.at(slice(1, None)), world, Mode())
         return losses["loss"], losses
 
-    gradient, losses = jax.jit(jax.grad(objective, has_aux=True))(acceleration, packed)
+    gradient, losses = jax.jit(jax.grad(objective, has_aux=True))(acceleration, world, states)
     np.testing.assert_allclose([losses[term] for term in TERMS], GOLDEN["head_loss"], rtol=2e-5)
     ours = padded_bodies(np.asarray(gradient), batch, placement).swapaxes(0, 1)
     assert np.linalg.norm(ours - GOLDEN["head_grad"]) <= 2e-4 * np.linalg.norm(GOLDEN["head_grad"])

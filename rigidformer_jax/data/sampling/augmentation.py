@@ -4,10 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
-from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.data.sampling.tracks import Tracks, Windows
-from rigidformer_jax.geometry.quaternions import conjugate, product, rotation_matrix
+from rigidformer_jax.geometry.quaternions import (
+    conjugate,
+    from_rotation_vector,
+    product,
+    rotation_matrix,
+    to_rotation_vector,
+)
 from rigidformer_jax.scene.environment import FRAME_RATE
 
 TOUCH = 2e-5 * FRAME_RATE**2  # in m/s², off gravity: what counts as more than free flight
@@ -15,24 +20,24 @@ LATEST = 6  # frames by which a response to a collision may be late
 _RESTING, _JITTER = 1e-4, 5e-5  # in metres per frame
 
 
-def press(windows: Windows, tracks: Tracks, random: np.random.Generator, *, share: float) -> None:
-    """In a `share` of the windows, bodies at rest have sunk into what they stand on, and are to rise again.
+def press(windows: Windows, tracks: Tracks, random: np.random.Generator, *, probability: float) -> None:
+    """In some windows, bodies at rest have sunk into what they stand on, and are to rise again.
 
     Simulated bodies never overlap, so without this nothing would stop a stack that has begun to sink.
     """
-    poses, stride = windows.poses[:, :, 1:], windows.stride
+    positions, quaternions, stride = windows.positions[:, :, 1:], windows.quaternions[:, :, 1:], windows.stride
     chosen, for_depth, for_speed = random.random((3, len(stride)))
     jitter = random.standard_normal((*windows.bodies.shape, 6), np.float32) * _JITTER * stride[:, None, None]
-    at_rest = np.ptp(poses[..., :3], axis=2).max(axis=-1) < _RESTING * stride[:, None]
-    row, body = np.nonzero(at_rest & (chosen < share)[:, None])
-    # The share of its height that a body's centre has lost in each frame.
-    lost = 0.9 ** (np.sqrt(stride)[:, None] * (np.arange(poses.shape[2]) - 1))
+    at_rest = np.ptp(positions, axis=2).max(axis=-1) < _RESTING * stride[:, None]
+    row, body = np.nonzero(at_rest & (chosen < probability)[:, None])
+    # The fraction of its height that a body's centre has lost in each frame.
+    lost = 0.9 ** (np.sqrt(stride)[:, None] * (np.arange(positions.shape[2]) - 1))
     lost[:, 0] = 1.2 - 0.6 * for_speed
-    poses[row, body, :, 2] *= 1 - (3e-4 * 100 ** for_depth[:, None] * lost)[row]
-    shift, turn = np.split(jitter[row, body], 2, axis=-1)
-    poses[row, body, 0, :3] += shift
-    turn /= tracks.radius[windows.bodies[row, body], None] + 1e-6
-    poses[row, body, 0, 3:] = product(_quaternion(turn), poses[row, body, 0, 3:])
+    positions[row, body, :, 2] *= 1 - (3e-4 * 100 ** for_depth[:, None] * lost)[row]
+    shift, rotation = np.split(jitter[row, body], 2, axis=-1)
+    positions[row, body, 0] += shift
+    rotation /= tracks.radius[windows.bodies[row, body], None] + 1e-6
+    quaternions[row, body, 0] = product(from_rotation_vector(rotation), quaternions[row, body, 0])
 
 
 class Collisions(NamedTuple):
@@ -55,21 +60,22 @@ def delay(windows: Windows, tracks: Tracks, random: np.random.Generator, collisi
     """
     row, frame, pair = collisions.row[:, None], collisions.frame[:, None], collisions.pair
     bodies = windows.bodies[row, pair]
-    around = tracks.poses(bodies, frame + np.array([-2, -1, 1, 2])).astype(np.float64)
-    earlier, later = around[:, :, 0::2], around[:, :, 1::2]
-    spins = Rotation.from_quat(product(conjugate(earlier[..., 3:]), later[..., 3:]), scalar_first=True).as_rotvec()
+    positions, quaternions = tracks.poses(bodies, frame + np.array([-2, -1, 1, 2]))
+    steps = positions[:, :, 1::2].astype(np.float64) - positions[:, :, 0::2]
+    spins = to_rotation_vector(product(conjugate(quaternions[:, :, 0::2]), quaternions[:, :, 1::2]))
     # What the collision does to the velocity, and to the angular velocity in the body's own frame.
-    change = np.diff(np.concatenate([later[..., :3] - earlier[..., :3], spins], axis=-1), axis=2)
-    change[..., :3] -= 3 * tracks.fall[windows.scene[row], None]
+    linear, angular = np.diff(steps, axis=2) - 3 * tracks.fall[windows.scene[row], None], np.diff(spins, axis=2)
 
     wait, withheld = random.random((2, len(row), 1))
     wait, withheld = LATEST * wait, np.maximum(0, 2 * withheld - 1)
-    since = windows.start[row] - frame + windows.stride[row] * np.minimum(1, np.arange(windows.poses.shape[2] - 1))
+    since = windows.start[row] - frame + windows.stride[row] * np.minimum(1, np.arange(windows.positions.shape[2] - 1))
     frames_behind = np.clip(since, 0, wait) + withheld * np.maximum(0, since - wait)
-    in_the_air = around[..., 2].min(axis=-1) > tracks.radius[bodies]
-    lag = change * frames_behind[:, None, :, None] * in_the_air[..., None, None]
-    windows.poses[row, pair, 1:, :3] -= lag[..., :3]
-    windows.poses[row, pair, 1:, 3:] = product(windows.poses[row, pair, 1:, 3:], _quaternion(-lag[..., 3:]))
+    in_the_air = positions[..., 2].min(axis=-1) > tracks.radius[bodies]
+    lag = frames_behind[:, None, :, None] * in_the_air[..., None, None]
+    windows.positions[row, pair, 1:] -= lag * linear
+    windows.quaternions[row, pair, 1:] = product(
+        windows.quaternions[row, pair, 1:], from_rotation_vector(-lag * angular)
+    )
 
 
 def roll(windows: Windows, tracks: Tracks, random: np.random.Generator, collisions: Collisions) -> None:
@@ -79,18 +85,18 @@ def roll(windows: Windows, tracks: Tracks, random: np.random.Generator, collisio
     that the two might then meet are left out. A window stays as it is if the floor or a third body takes part.
     """
     (rows, frame, pair), row = collisions, collisions.row[:, None]
-    bodies, poses = windows.bodies[row, pair], windows.poses[row, pair].astype(np.float64)
-    radius, mass = tracks.radius[bodies], tracks.properties[bodies, 0]
-    centre = np.einsum("nb,nbfi->nfi", mass / mass.sum(axis=1, keepdims=True), poses[..., :3])[:, None]
-    velocity = np.diff(tracks.poses(bodies, frame[:, None] + np.array([-2, -1]))[..., :3], axis=2)
+    bodies, positions = windows.bodies[row, pair], windows.positions[row, pair].astype(np.float64)
+    radius, mass = tracks.radius[bodies], tracks.mass[bodies]
+    centre = np.einsum("nb,nbfi->nfi", mass / mass.sum(axis=1, keepdims=True), positions)[:, None]
+    velocity = np.diff(tracks.poses(bodies, frame[:, None] + np.array([-2, -1]))[0], axis=2)
     axis, angle = np.diff(velocity, axis=1)[:, 0].astype(np.float64), 2 * np.pi * random.random((len(rows), 1, 1))
-    rotation = _quaternion(angle * axis / (_length(axis)[..., None] + 1e-12))
-    moved = centre + (poses[..., :3] - centre) @ rotation_matrix(rotation).mT
-    heights = np.minimum(poses[..., 2], moved[..., 2])
+    rotation = from_rotation_vector(angle * axis / (_length(axis)[..., None] + 1e-12))
+    moved = centre + (positions - centre) @ rotation_matrix(rotation).mT
+    heights = np.minimum(positions[..., 2], moved[..., 2])
     in_the_air = (heights[..., 1:].min(axis=-1) > radius) & (heights[..., 0] > 0)
 
     # From each body to the two, in both their old and their new places.
-    others, places = windows.poses[rows, :, 1:, :3], np.concatenate([poses[..., :3], moved], axis=1, dtype=np.float32)
+    others, places = windows.positions[rows, :, 1:], np.concatenate([positions, moved], axis=1, dtype=np.float32)
     reach = tracks.radius[windows.bodies[rows], None, None] + np.tile(radius, 2)[:, None, :, None]
     in_the_way = (_length(others[:, :, None] - places[:, None, :, 1:]) < reach).any(axis=(2, 3)) & windows.present[rows]
     np.put_along_axis(in_the_way, pair, False, axis=1)
@@ -98,15 +104,10 @@ def roll(windows: Windows, tracks: Tracks, random: np.random.Generator, collisio
     touched = (_length(jolt) * tracks.frame_rate**2 > TOUCH).any(axis=-1)
 
     done = in_the_air.all(axis=1) & ~(in_the_way & touched).any(axis=1)
-    rolled = np.concatenate([moved, product(rotation[:, None], poses[..., 3:])], axis=-1)
-    windows.poses[row[done], pair[done]] = rolled[done]
+    windows.positions[row[done], pair[done]] = moved[done]
+    windows.quaternions[row[done], pair[done]] = product(rotation[:, None], windows.quaternions[row, pair])[done]
     windows.present[rows[done]] &= ~in_the_way[done]
 
 
 def _length(vector: Float[np.ndarray, "*batch 3"]) -> Float[np.ndarray, "*batch"]:
     return np.sqrt(np.einsum("...i,...i", vector, vector))
-
-
-def _quaternion(vector: Float[np.ndarray, "*batch 3"]) -> Float[np.ndarray, "*batch 4"]:
-    angle = _length(vector)[..., None]
-    return np.concatenate([np.cos(angle / 2), vector * np.sinc(angle / (2 * np.pi)) / 2], axis=-1)

@@ -16,6 +16,7 @@ _IMPACT = 7e-4 * FRAME_RATE**2  # in m/s², off gravity
 # In the benchmark, most bodies are still in the air by then.
 _EARLY_SECONDS = 130 / FRAME_RATE
 MOMENTS = ("a collision of two bodies", "such a collision early in the scene", "any impact", "any frame")
+_MOMENT = np.dtype([("scene", np.int32), ("frame", np.int32), ("pair", np.int32, 2)])  # -1 unless two bodies collide
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,18 +53,17 @@ class ImpactSampler:
         pools, self._pool_weights = [], []
         ends = np.cumsum([len(dataset.recordings) for dataset in tracks.datasets])
         for dataset, end, weight in zip(tracks.datasets, ends, settings.dataset_weights, strict=True):
-            for kind, share in enumerate(settings.moment_weights):
-                pool = np.concatenate([each[kind] for each in moments[end - len(dataset.recordings) : end]])
-                pools.append(pool)
-                self._pool_weights.append(weight * share * bool(len(pool)))
+            for kind, moment_weight in enumerate(settings.moment_weights):
+                pools.append(np.concatenate([each[kind] for each in moments[end - len(dataset.recordings) : end]]))
+                self._pool_weights.append(weight * moment_weight * bool(len(pools[-1])))
         self._moments, self._pool_sizes = np.concatenate(pools), np.array([len(pool) for pool in pools])
 
     def draw(self, update: int) -> Windows:
         tracks, settings, random = self._tracks, self._settings, np.random.default_rng([self._seed, 1, update])
-        for_pool, for_moment, for_stride, for_offset, turn, mirrored = random.random((self.batch_size, 6)).T
+        for_pool, for_moment, for_stride, for_offset, for_angle, mirrored = random.random((self.batch_size, 6)).T
         pool = choose(self._pool_weights, for_pool)
         moments = self._moments[starts(self._pool_sizes)[pool] + (for_moment * self._pool_sizes[pool]).astype(int)]
-        scene, frame, pair = moments[:, 0], moments[:, 1], moments[:, 2:]
+        scene, frame, pair = moments["scene"], moments["frame"], moments["pair"]
         stride = np.array(settings.strides)[choose(settings.stride_weights, for_stride)]
         # The step before a hit, the one that holds it and the one after all have something to teach.
         middle = frame + np.floor(for_offset * (2 * stride + 3)).astype(int) - stride - 1
@@ -78,26 +78,28 @@ class ImpactSampler:
 
         windows = tracks.windows(scene, start, stride, frames=settings.frames)
         if settings.disturbed_share:
-            press(windows, tracks, random, share=settings.disturbed_share)
+            press(windows, tracks, random, probability=settings.disturbed_share)
         collisions = Collisions(np.arange(self.batch_size), frame, pair)
         for change, chosen in ((delay, late), (roll, rolled)):
             if chosen.any():
                 change(windows, tracks, further, collisions.where(chosen))
-        return windows._replace(mirror=np.where(mirrored < 0.5, -1, 1), angle=2 * np.pi * turn)
+        return windows._replace(mirror=np.where(mirrored < 0.5, -1, 1), angle=2 * np.pi * for_angle)
 
 
-def _moments(scene: int, recording: Recording, radius: Float[np.ndarray, " bodies"]) -> list[Int[np.ndarray, "_ 4"]]:
-    """For each of `MOMENTS`, rows of the scene's number, a frame, and the two bodies that collide or -1."""
+def _moments(scene: int, recording: Recording, radius: Float[np.ndarray, " bodies"]) -> list[np.ndarray]:
+    """The scene's moments of each kind."""
     centres, rate = recording.positions.astype(np.float64), recording.frame_rate
     jolt = np.linalg.norm(np.diff(centres, 2, axis=0) * rate**2 - np.array(recording.gravity), axis=-1)
     step, body = np.nonzero(jolt > _IMPACT)
     gap = np.linalg.norm(centres[step + 1] - centres[step + 1, body][:, None], axis=-1) - radius - radius[body, None]
     gap = np.where((jolt[step] > TOUCH) & (np.arange(len(radius)) != body[:, None]), gap, np.inf)
-    hits = np.column_stack([step + 1, body, gap.argmin(axis=1)])[gap.min(axis=1) < 0]
-    hits = hits[np.unique(hits[:, 0], return_index=True)[1]]
+    collides = gap.min(axis=1) < 0
 
-    def alone(steps: Int[np.ndarray, " n"]) -> Int[np.ndarray, "n 3"]:
-        return np.pad(steps[:, None] + 1, [(0, 0), (0, 2)], constant_values=-1)
+    def moments(steps: Int[np.ndarray, " n"], pair: Int[np.ndarray, "n 2"] | int = -1) -> np.ndarray:
+        """The first of each step."""
+        rows = np.empty(len(steps), _MOMENT)
+        rows["scene"], rows["frame"], rows["pair"] = scene, steps + 1, pair
+        return rows[np.unique(steps, return_index=True)[1]]
 
-    kinds = hits, hits[hits[:, 0] < _EARLY_SECONDS * rate], alone(np.unique(step)), alone(np.arange(len(jolt)))
-    return [np.pad(rows, [(0, 0), (1, 0)], constant_values=scene).astype(np.int32) for rows in kinds]
+    hits = moments(step[collides], np.column_stack([body, gap.argmin(axis=1)])[collides])
+    return [hits, hits[hits["frame"] < _EARLY_SECONDS * rate], moments(step), moments(np.arange(len(jolt)))]

@@ -1,78 +1,91 @@
-"""Gives windows static shapes. They travel as shapes and poses, and their points are computed on the device."""
+"""Gives windows static shapes. They travel as shapes and poses, and become a world and its states on the device."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from rigidformer_jax.data.sampling.tracks import Tracks, Windows
 from rigidformer_jax.errors import InputError
-from rigidformer_jax.geometry.arrays import Data
-from rigidformer_jax.geometry.pose import UP, Pose, matmul_f32, rotation_from_vector, rotation_from_wxyz
-from rigidformer_jax.geometry.solid import solid_of_mesh
-from rigidformer_jax.scene.body import point_order
+from rigidformer_jax.geometry.arrays import UP
+from rigidformer_jax.geometry.quaternions import IDENTITY, from_rotation_vector, product, rotate
+from rigidformer_jax.networks.compact.solids import Dimensions, Parts, Solids
+from rigidformer_jax.networks.rigidformer.points import Points
+from rigidformer_jax.networks.rigidformer.tiles import Tiles, lay_tiles
+from rigidformer_jax.physics.flight import mean_velocities
+from rigidformer_jax.scene.body import Properties, point_order
 from rigidformer_jax.scene.checks import ANCHORS
 from rigidformer_jax.scene.environment import FRAME_RATE
 from rigidformer_jax.world.capacity import TILE, Capacity, Sizes
-from rigidformer_jax.world.layout import Layout
-from rigidformer_jax.world.packed import Bodies, PackedFrames
-from rigidformer_jax.world.placement import in_slots, place, seat
+from rigidformer_jax.world.layout import Layout, Placement, on_host
+from rigidformer_jax.world.packed import PackedState, PackedWorld, Shapes, ShapesT
 from rigidformer_jax.world.segments import counting, filled, starts
-from rigidformer_jax.world.solids import Parts, Shapes, Solids, principal
+
+
+class PackedWindows(Protocol):
+    def unpack(self) -> tuple[PackedWorld, PackedState]:
+        """The world, and the state at each frame but the first, which gives a velocity."""
 
 
 class Tracked(NamedTuple):
     """What `Windows` and `Tracks` say of each body slot."""
 
-    properties: Float[Data, "O 3"]
-    poses: Float[Data, "O 1+frames 7"]
-    mirror: Float[Data, " O"]
-    angle: Float[Data, " O"]
+    layout: Layout
+    frame_rate: np.float32
+    mass: Float[Array, " O"]
+    friction: Float[Array, " O"]
+    restitution: Float[Array, " O"]
+    centre: Float[Array, "O 3"]
+    angle: Float[Array, " O"]
+    mirror: Float[Array, " O"]
+    positions: Float[Array, "O 1+frames 3"]
+    quaternions: Float[Array, "O 1+frames 4"]
 
     @property
     def flip(self) -> Float[Array, "O 1 3"]:
+        """A mirrored window has mirrored bodies: these factors apply in the world and in each body's own frame."""
         return jnp.pad(self.mirror[:, None, None], [(0, 0), (0, 0), (0, 2)], constant_values=1)
 
-    def pose(self, layout: Layout) -> Pose:
-        """[1+frames, O]. Its matrices reflect too, where the window is mirrored."""
-        poses = self.poses.swapaxes(0, 1)
-        rotation = rotation_from_wxyz(jnp.where(layout.real[:, None], poses[..., 3:], 1))
-        turn = rotation_from_vector(self.angle[:, None] * UP) * self.flip
-        return Pose(matmul_f32(turn, rotation), matmul_f32(turn, poses[..., :3, None])[..., 0])
+    def unpack(self, shapes: ShapesT) -> tuple[PackedWorld[ShapesT], PackedState, PackedState]:
+        """The world, the window's states, and one with the poses of the scene's frame 0."""
+        world = PackedWorld(self.layout, shapes, self.mass, self.friction, self.restitution, self.frame_rate)
+        centres = (self.positions + rotate(self.centre[:, None], self.quaternions)) * self.flip
+        mirrored = jnp.concatenate([self.quaternions[..., :2], self.quaternions[..., 2:] * self.flip[..., :1]], -1)
+        yaw = from_rotation_vector(self.angle[:, None] * UP)
+        centres, quaternions = rotate(centres.swapaxes(0, 1), yaw), product(yaw, mirrored.swapaxes(0, 1))
+        velocities = mean_velocities(centres[1:], quaternions[1:], world.time_step)
+        states = PackedState(centres[2:], quaternions[2:], *velocities)
+        return world, states, states.at(slice(1))._replace(centres=centres[:1], quaternions=quaternions[:1])
 
 
-class PackedPoints(NamedTuple):
-    layout: Layout
+class PointWindows(NamedTuple):
     tracked: Tracked
-    shapes: Float[Data, "K P 3"]
+    tiles: Tiles
+    template: Float[Array, "K P 3"]
 
-    def unpack(self) -> tuple[Bodies, Float[Array, "frames K P 3"]]:
-        points = Pose(*map(self.layout.to_tiles, self.tracked.pose(self.layout))).apply(self.shapes)
-        return PackedFrames(self.layout, self.tracked.properties, points[0], points[1:]).unpack()
+    def unpack(self) -> tuple[PackedWorld[Points], PackedState]:
+        template = self.template * self.tiles.to_tiles(self.tracked.flip[None])[0]
+        world, states, start = self.tracked.unpack(Points(self.tiles, template, template))
+        return world._replace(shapes=world.shapes.replace(reference=world.shapes.mapped(start.pose)[0])), states
 
 
-class PackedSolids(NamedTuple):
-    """Its only points are the anchors. Shapes are looked up and scaled on the device."""
+class SolidWindows(NamedTuple):
+    """Shapes are looked up and scaled on the device."""
 
-    stride: Float[Data, "G S"]
-    scene: Int[Data, "G L"]
     tracked: Tracked
-    mesh: Int[Data, " O"]
-    size: Float[Data, " O"]
-    parts: Parts
-    library_part: Int[Data, " N"]
-    library: tuple[Shapes, Float[Data, "meshes 4 3"], Float[Data, "parts 64 3"]]
+    mesh: Int[Array, " O"]
+    size: Float[Array, " O"]
+    dimensions: Dimensions  # of each mesh
+    parts: Parts  # with the corners of all meshes' parts
+    part: Int[Array, " N"]  # among those
 
-    def unpack(self) -> tuple[Bodies, Float[Array, "frames O 4 3"]]:
-        layout, size = Layout.of_anchors(self.stride, self.scene), self.size
-        library, mesh_anchors, corners = self.library
-        anchors, spread, volume, radius = (x[self.mesh] for x in library)
-        scale = size[:, None, None] * self.tracked.flip
-        shapes = Shapes(anchors * scale, spread * size[:, None] ** 2, volume * size**3, radius * size)
-        solids = Solids(shapes, self.parts, corners[self.library_part] * scale[self.parts.owner])
-        points = self.tracked.pose(layout).apply(mesh_anchors[self.mesh] * size[:, None, None])
-        return PackedFrames(layout, self.tracked.properties, points[0], points[1:], solids).unpack()
+    def unpack(self) -> tuple[PackedWorld[Solids], PackedState]:
+        dimensions = jax.tree.map(lambda x: x[self.mesh], self.dimensions).scaled(self.size, self.tracked.flip)
+        scale = self.size[:, None, None] * self.tracked.flip
+        parts = self.parts._replace(corners=self.parts.corners[self.part] * scale[self.parts.owner])
+        return self.tracked.unpack(Solids(dimensions, parts, parts))[:2]
 
 
 class Packer:
@@ -80,75 +93,74 @@ class Packer:
 
     def __init__(self, tracks: Tracks) -> None:
         self.tracks = tracks
+        self._centres = np.array([solid.centre for solid in tracks.solids])[tracks.mesh] * tracks.size[:, None]
 
     def sizes_of(self, windows: Windows) -> Sizes:
         points = self.sizes.points[windows.bodies[windows.present]]
         return Sizes(windows.present.sum(axis=1), points, self.sizes.paired)
 
-    def pack(self, windows: Windows, capacity: Capacity) -> PackedPoints | PackedSolids:
-        raise NotImplementedError
+    def pack(self, windows: Windows, capacity: Capacity) -> PackedWindows:
+        placement = Placement.of(self.sizes_of(windows), windows.stride, capacity)
+        tracks, place, (row, column) = self.tracks, placement.in_slots, np.nonzero(windows.present)
+        bodies = windows.bodies[row, column]
+        tracked = Tracked(
+            placement.layout,
+            np.float32(tracks.frame_rate),
+            **{name: place(getattr(tracks, name)[bodies]) for name in Properties._fields},
+            centre=place(self._centres[bodies]),
+            angle=place(windows.angle[row]),
+            mirror=place(windows.mirror[row], 1),
+            positions=place(windows.positions[row, column]),
+            quaternions=place(windows.quaternions[row, column], IDENTITY),
+        )
+        return self._with_shapes(tracked, bodies, placement)
 
-    def _tracked(self, windows: Windows, slot: Int[np.ndarray, " bodies"], slots: int) -> Tracked:
-        row, body = np.nonzero(windows.present)
-        properties = self.tracks.properties[windows.bodies[row, body]]
-        fields = properties, windows.poses[row, body], windows.mirror[row], windows.angle[row]
-        return Tracked(*(in_slots(values, slot, slots) for values in fields))
+    def _with_shapes(self, tracked: Tracked, bodies: Int[np.ndarray, " n"], placement: Placement) -> PackedWindows:
+        raise NotImplementedError
 
 
 class PointPacker(Packer):
-    """For a network that reads every point."""
-
     def __init__(self, tracks: Tracks) -> None:
         super().__init__(tracks)
         orders = [order for dataset in tracks.datasets for orders in dataset.point_orders for order in orders]
         shapes = [
-            (size * tracks.meshes[mesh].vertices[order]).astype(np.float32)
-            for mesh, size, order in zip(tracks.mesh, tracks.size, orders, strict=True)
+            (size * tracks.meshes[mesh].vertices[order] - centre).astype(np.float32)
+            for mesh, size, order, centre in zip(tracks.mesh, tracks.size, orders, self._centres, strict=True)
         ]
         self.sizes = Sizes(tracks.bodies, np.array([len(each) for each in shapes]))
-        self._shapes, self._first_point = np.concatenate(shapes), starts(self.sizes.points)
+        self._points, self._first_point = np.concatenate(shapes), starts(self.sizes.points)
 
-    def pack(self, windows: Windows, capacity: Capacity) -> PackedPoints:
-        placement = place(self.sizes_of(windows), windows.stride, capacity)
-        return PackedPoints(
-            placement.layout,
-            self._tracked(windows, placement.slot, len(placement.layout.points)),
-            placement.in_tiles(self._shapes, self._first_point[windows.bodies[windows.present]]),
-        )
+    def _with_shapes(self, tracked: Tracked, bodies: Int[np.ndarray, " n"], placement: Placement) -> PointWindows:
+        tiles, source = lay_tiles(placement, self._first_point[bodies])
+        return PointWindows(tracked, tiles, on_host(self._points.take(source, axis=0)))
 
 
 class SolidPacker(Packer):
-    """For a network that reads convex parts."""
-
     def __init__(self, tracks: Tracks) -> None:
         super().__init__(tracks)
         if tracks.frame_rate != FRAME_RATE:
-            raise InputError(
-                f"the compact network has gravity at {FRAME_RATE:g} Hz built in. Record scenes at that rate."
-            )
+            raise InputError(f"the compact network is built for {FRAME_RATE:g} Hz. Record scenes at that rate.")
         anchors = [mesh.vertices[point_order(mesh.vertices)[:ANCHORS]] for mesh in tracks.meshes]
-        shapes, corners = zip(*map(principal, map(solid_of_mesh, tracks.meshes), anchors), strict=True)
-        library = Shapes(*(np.array(field, np.float32) for field in zip(*shapes, strict=True)))
-        if library.volume.min() <= 0:
+        self._dimensions = Dimensions.of(tracks.solids, anchors)
+        if self._dimensions.volume.min() <= 0:
             raise InputError("one of the meshes has no volume, and the compact network needs one.")
-        self._library = library, np.array(anchors, np.float32), np.concatenate(corners, dtype=np.float32)
-        self._part_counts = np.array([len(each) for each in corners])
+        self._corners = np.concatenate([solid.parts - solid.centre for solid in tracks.solids], dtype=np.float32)
+        self._counts = np.array([len(solid.parts) for solid in tracks.solids])
         # A part takes the room of a tile, so capacities count them alike.
-        self.sizes = Sizes(tracks.bodies, TILE * self._part_counts[tracks.mesh], paired=False)
+        self.sizes = Sizes(tracks.bodies, TILE * self._counts[tracks.mesh], paired=False)
 
-    def pack(self, windows: Windows, capacity: Capacity) -> PackedSolids:
-        stride, scene, slot = seat(windows.present.sum(axis=1), windows.stride, capacity)
-        bodies = windows.bodies[windows.present]
-        mesh = self.tracks.mesh[bodies]
-        parts = self._part_counts[mesh]
-        library_part = np.repeat(starts(self._part_counts)[mesh], parts) + counting(parts)
-        return PackedSolids(
-            stride,
-            scene,
-            self._tracked(windows, slot, scene.size),
-            filled(scene.size, slot, mesh),
-            in_slots(self.tracks.size[bodies], slot, scene.size),
-            Parts.of(parts, slot, slots=scene.size, total=capacity.tiles, most=capacity.tiles_per_body),
-            filled(capacity.tiles, np.arange(len(library_part)), library_part),
-            self._library,
+    def _with_shapes(self, tracked: Tracked, bodies: Int[np.ndarray, " n"], placement: Placement) -> SolidWindows:
+        mesh, capacity = self.tracks.mesh[bodies], placement.capacity
+        counts = self._counts[mesh]
+        part = np.repeat(starts(self._counts)[mesh], counts) + counting(counts)
+        return SolidWindows(
+            tracked,
+            on_host(filled(placement.num_slots, placement.slot, mesh)),
+            placement.in_slots(self.tracks.size[bodies]),
+            self._dimensions,
+            Parts.of(self._corners, counts, placement, total=capacity.tiles, most=capacity.tiles_per_body),
+            on_host(filled(capacity.tiles, np.arange(len(part)), part)),
         )
+
+
+PACKERS: dict[type[Shapes], type[Packer]] = {Points: PointPacker, Solids: SolidPacker}

@@ -1,6 +1,5 @@
 """What samplers and packers share: all bodies of many recordings in flat lists, so that a batch is a few gathers."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -21,13 +20,14 @@ class Windows(NamedTuple):
     stride: Int[np.ndarray, " windows"]
     bodies: Int[np.ndarray, "windows bodies"]  # in the numbering of `Tracks`
     present: Bool[np.ndarray, "windows bodies"]
-    poses: Float[np.ndarray, "windows bodies 1+frames 7"]  # position and wxyz: the scene's frame 0, then the window
+    positions: Float[np.ndarray, "windows bodies 1+frames 3"]  # the scene's frame 0, then the window
+    quaternions: Float[np.ndarray, "windows bodies 1+frames 4"]
     # These two act on the posed bodies, in this order.
     mirror: Float[np.ndarray, " windows"]  # 1 or -1, for x
     angle: Float[np.ndarray, " windows"]  # about the world's z axis
 
     def split(self, count: int) -> list["Windows"]:
-        """Consecutive parts, whose sizes differ by one at most."""
+        """Consecutive shards, whose sizes differ by one at most."""
         return [Windows(*fields) for fields in zip(*(np.array_split(field, count) for field in self), strict=True)]
 
 
@@ -50,21 +50,18 @@ class Tracks:
         self.fall = np.array([recording.gravity for recording in recordings]) / self.frame_rate**2  # m/frame²
         self.bodies = np.array([recording.num_bodies for recording in recordings])
         self.first_body = starts(self.bodies)
-        self.properties = np.concatenate([recording.properties for recording in recordings])
-        self.size = np.concatenate([recording.size for recording in recordings])
+        self.size, self.mass, self.friction, self.restitution = (
+            np.concatenate([getattr(recording, name) for recording in recordings])
+            for name in ("size", "mass", "friction", "restitution")
+        )
         of_body = [each.meshes[shape] for each in datasets for r in each.recordings for shape in r.shape]
         numbers = {mesh: number for number, mesh in enumerate(dict.fromkeys(of_body))}
         self.meshes, self.mesh = list(numbers), np.array([numbers[mesh] for mesh in of_body])
-        self._poses = np.concatenate(
-            [np.concatenate([r.positions, r.quaternions], -1).swapaxes(0, 1).reshape(-1, 7) for r in recordings]
-        )
+        self.solids = [solid_of_mesh(mesh) for mesh in self.meshes]
+        self.radius = np.array([solid.radius for solid in self.solids], np.float32)[self.mesh] * self.size
+        self._positions = np.concatenate([each.positions.swapaxes(0, 1).reshape(-1, 3) for each in recordings])
+        self._quaternions = np.concatenate([each.quaternions.swapaxes(0, 1).reshape(-1, 4) for each in recordings])
         self._first_pose = starts(np.repeat(self.frames, self.bodies))
-
-    @functools.cached_property
-    def radius(self) -> Float[np.ndarray, " bodies"]:
-        """From each body's centre of mass to its farthest corner."""
-        radii = [np.linalg.norm(solid.parts - solid.centre, axis=-1).max() for solid in map(solid_of_mesh, self.meshes)]
-        return np.array(radii, np.float32)[self.mesh] * self.size
 
     def check_length(self, frames: int) -> None:
         if self.frames.min() < frames:
@@ -75,9 +72,11 @@ class Tracks:
                 "--config.windows.strides=1 --config.windows.stride_weights=1."
             )
 
-    def poses(self, bodies: Int[np.ndarray, "n bodies"], frames: Int[np.ndarray, "n f"]) -> np.ndarray:
-        """Position and wxyz, as [n, bodies, f, 7]."""
-        return np.take(self._poses, self._first_pose[bodies, None] + frames[:, None], axis=0)
+    def poses(
+        self, bodies: Int[np.ndarray, "n bodies"], frames: Int[np.ndarray, "n f"]
+    ) -> tuple[Float[np.ndarray, "n bodies f 3"], Float[np.ndarray, "n bodies f 4"]]:
+        index = self._first_pose[bodies, None] + frames[:, None]
+        return self._positions.take(index, axis=0), self._quaternions.take(index, axis=0)
 
     def windows(
         self,
@@ -93,7 +92,7 @@ class Tracks:
         bodies = self.first_body[scene, None] + present * np.where(present, keys, np.inf).argsort(kind="stable")
         numbers = np.pad(start[:, None] + stride[:, None] * np.arange(frames), [(0, 0), (1, 0)])
         ones = np.ones(len(scene))
-        return Windows(scene, start, stride, bodies, present, self.poses(bodies, numbers), ones, 0 * ones)
+        return Windows(scene, start, stride, bodies, present, *self.poses(bodies, numbers), ones, 0 * ones)
 
 
 def choose(weights: Sequence[float], uniform: Float[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:

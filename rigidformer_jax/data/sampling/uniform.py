@@ -47,11 +47,11 @@ class UniformSampler:
         tracks, settings, (epoch, number) = self._tracks, self._settings, divmod(update, self.updates_per_epoch)
         scene = self._epoch(epoch)[number * self.batch_size :][: self.batch_size]
         uniform = np.random.default_rng([self._seed, 1, update]).random((len(scene), 5 + tracks.bodies.max()))
-        for_stride, for_start, turned, for_angle, permuted = uniform.T[:5]
+        for_stride, for_start, rotated, for_angle, permuted = uniform.T[:5]
         stride = np.array(settings.strides)[choose(settings.stride_weights, for_stride)]
         choices = tracks.frames[scene] - (settings.frames - 1) * stride - settings.skip_first_frames
         start = settings.skip_first_frames + (for_start * choices).astype(int)
         keys = uniform[:, 5:] * (permuted < settings.permutation_probability)[:, None]
         degrees = _ANGLE_STEP * (1 + np.floor(for_angle * (360 // _ANGLE_STEP - 1)))
         windows = tracks.windows(scene, start, stride, frames=settings.frames, keys=keys)
-        return windows._replace(angle=np.radians(degrees) * (turned < settings.rotation_probability))
+        return windows._replace(angle=np.radians(degrees) * (rotated < settings.rotation_probability))

@@ -7,19 +7,46 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from rigidformer_jax.geometry.arrays import amax, amin
+from rigidformer_jax.geometry.arrays import UP, amax, amin, matmul_f32, rotated
 from rigidformer_jax.geometry.closest import closest_points
-from rigidformer_jax.geometry.pose import UP, matmul_f32, rotated, rotation_from_vector
-from rigidformer_jax.networks.compact.flight import State
-from rigidformer_jax.networks.compact.neighbours import near_parts, parts_of
+from rigidformer_jax.geometry.quaternions import from_rotation_vector, rotate
+from rigidformer_jax.networks.compact.neighbours import near_parts
+from rigidformer_jax.networks.compact.solids import Solids
+from rigidformer_jax.physics.flight import velocity_after
 from rigidformer_jax.world.layout import Layout
-from rigidformer_jax.world.solids import Solids
+from rigidformer_jax.world.packed import PackedState, PackedWorld
 
-_TURNS = np.arange(10) * (np.pi / 5) + 0.1
+_ANGLES = np.arange(10) * (np.pi / 5) + 0.1
 # The corners that are lowest when the floor is tilted a little, or more, in ten directions. However finely a body is
 # meshed, they outline what it stands on and what it would tip onto.
-_TILTS = (np.array([np.cos(_TURNS), np.sin(_TURNS), 0 * _TURNS]) * np.resize([0.04, 0.35], 10)).T.astype(np.float32)
+_TILTS = (np.array([np.cos(_ANGLES), np.sin(_ANGLES), 0 * _ANGLES]) * np.resize([0.04, 0.35], 10)).T.astype(np.float32)
 FLOOR_CONTACTS = 2 + len(_TILTS)
+
+
+class Kinematics(NamedTuple):
+    """A state with time counted in steps."""
+
+    rotation: Float[Array, "O 3 3"]
+    axes: Float[Array, "O 3 3"]  # the principal axes in the world
+    centre: Float[Array, "O 3"]
+    velocity: Float[Array, "O 3"]  # over the last step
+    next_velocity: Float[Array, "O 3"]  # over a step of free flight
+    spin: Float[Array, "O 3"]  # over the last step, in the world frame
+    fall: Float[Array, " O"]  # the speed that gravity adds in one step
+
+    @classmethod
+    def of(cls, world: PackedWorld[Solids], state: PackedState) -> "Kinematics":
+        rotation, seconds, gravity = state.pose.matrix, world.time_step, jnp.asarray(world.gravity)
+        velocities = state.velocities, velocity_after(state.velocities, gravity, seconds), state.angular_velocities
+        velocity, next_velocity, spin = (seconds * each for each in velocities)
+        axes, fall = matmul_f32(rotation, world.shapes.dimensions.axes), -gravity[2] * seconds[:, 0] ** 2
+        return cls(rotation, axes, state.centres, velocity, next_velocity, spin, fall)
+
+    def along_axes(self, vector: Float[Array, "O 3"]) -> Float[Array, "O 3"]:
+        return rotated(vector, self.axes.mT)
+
+    def in_world(self, vector: Float[Array, "O 3"]) -> Float[Array, "O 3"]:
+        return rotated(vector, self.axes)
 
 
 class Contacts(NamedTuple):
@@ -34,39 +61,39 @@ class Contacts(NamedTuple):
     patch_spread: Float[Array, "O C 3 3"]
 
 
-def find_contacts(solids: Solids, state: State, layout: Layout) -> tuple[Contacts, Int[Array, "O pairs"]]:
+def find_contacts(solids: Solids, state: Kinematics, layout: Layout) -> tuple[Contacts, Int[Array, "O pairs"]]:
     """The contacts, and the partner's slot for each that is not with the floor."""
-    arms = matmul_f32(solids.corners, state.rotation[solids.parts.owner].mT)
+    arms = matmul_f32(solids.parts.corners, state.rotation[solids.parts.owner].mT)
     pairs, partner = _with_bodies(solids, arms, state, layout)
     floor = _with_floor(solids, arms, state, layout)
     return jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), floor, pairs), partner
 
 
-def _turned(vectors: Float[Array, "... 3"], spin: Float[Array, "... 3"]) -> Float[Array, "... 3"]:
-    return rotated(vectors, rotation_from_vector(spin))
+def _spun(vectors: Float[Array, "... 3"], spin: Float[Array, "... 3"]) -> Float[Array, "... 3"]:
+    return rotate(vectors, from_rotation_vector(spin))
 
 
-def _with_floor(solids: Solids, arms: Float[Array, "N 64 3"], state: State, layout: Layout) -> Contacts:
+def _with_floor(solids: Solids, arms: Float[Array, "N 64 3"], state: Kinematics, layout: Layout) -> Contacts:
     bodies = len(state.centre)
-    now_and_next = [jnp.broadcast_to(UP, (bodies, 3)), _turned(jnp.asarray(UP), -state.spin)]
+    now_and_next = [jnp.broadcast_to(UP, (bodies, 3)), _spun(jnp.asarray(UP), -state.spin)]
     ups = jnp.concatenate([jnp.stack(now_and_next, axis=1), jnp.broadcast_to(UP + _TILTS, (bodies, *_TILTS.shape))], 1)
     heights = jax.lax.stop_gradient(matmul_f32(arms, ups[solids.parts.owner].mT))
-    own = parts_of(solids.parts)
+    own = solids.parts.of_body
     part = jnp.take_along_axis(own, jnp.argmin(heights.min(axis=1)[own], axis=1), axis=1)
     corner = jnp.argmin(heights, axis=1)[part, jnp.arange(FLOOR_CONTACTS)]
     arm = arms[part, corner]
 
     repeats = jnp.tril(jnp.all(arm[:, :, None] == arm[:, None], axis=-1), -1).any(axis=-1)
     spin = state.spin[:, None]
-    before = _turned(arm, -spin)[..., 2] - state.velocity[:, 2:]
-    after = _turned(arm, spin)[..., 2] + state.next_velocity[:, 2:]
+    before = _spun(arm, -spin)[..., 2] - state.velocity[:, 2:]
+    after = _spun(arm, spin)[..., 2] + state.next_velocity[:, 2:]
     gaps = state.centre[:, None, 2:] + jnp.stack([before, arm[..., 2], after], axis=-1)
     zeros = jnp.zeros_like(arm)
     return Contacts(layout.real[:, None] & ~repeats, zeros + UP, arm, zeros, gaps, zeros, zeros[..., None] * UP)
 
 
 def _with_bodies(
-    solids: Solids, arms: Float[Array, "N 64 3"], state: State, layout: Layout
+    solids: Solids, arms: Float[Array, "N 64 3"], state: Kinematics, layout: Layout
 ) -> tuple[Contacts, Int[Array, "O pairs"]]:
     own_part, other_part, partner, real = near_parts(solids, *jax.lax.stop_gradient((arms, state.centre)), layout)
     between = state.centre[partner] - state.centre[:, None]
@@ -77,10 +104,40 @@ def _with_bodies(
     normal, gap, arm, offset, spread = (x.reshape(*partner.shape, *x.shape[1:]) for x in closest)
 
     def gap_after(sign: int, velocity: Float[Array, "O 3"]) -> Float[Array, "O pairs"]:
-        # Turning the normal backwards measures the turned corners without moving them.
-        lowest = amin(jnp.sum(own * _turned(normal, -sign * state.spin[:, None])[:, :, None], axis=-1), -1)
-        highest = amax(jnp.sum(other * _turned(normal, -sign * state.spin[partner])[:, :, None], axis=-1), -1)
+        # Rotating the normal backwards measures the rotated corners without moving them.
+        lowest = amin(jnp.sum(own * _spun(normal, -sign * state.spin[:, None])[:, :, None], axis=-1), -1)
+        highest = amax(jnp.sum(other * _spun(normal, -sign * state.spin[partner])[:, :, None], axis=-1), -1)
         return lowest - highest + jnp.sum(normal * (sign * (velocity[:, None] - velocity[partner]) - between), axis=-1)
 
     gaps = jnp.stack([gap_after(-1, state.velocity), gap, gap_after(1, state.next_velocity)], axis=-1)
     return Contacts(real, normal, arm, arm - gap[..., None] * normal - between, gaps, offset, spread), partner
+
+
+# In groups up to this length, multiplying by a one-hot matrix is faster than a scatter, and is reproducible.
+_SHORT_GROUP = 64
+
+
+class Partners(NamedTuple):
+    """Moves values between bodies and the contacts that others have with them."""
+
+    slot: Int[Array, "O pairs"]
+    group_length: int
+
+    def _of_pairs(self, values: Float[Array, "O width"]) -> Float[Array, "O pairs width"]:
+        if self.group_length > _SHORT_GROUP:
+            return values[self.slot]
+        grouped = values.reshape(-1, self.group_length, values.shape[-1])
+        chosen = jax.nn.one_hot(
+            self.slot.reshape(len(grouped), -1) % self.group_length, self.group_length, dtype=values.dtype
+        )
+        return jnp.matmul(chosen, grouped, precision="highest").reshape(*self.slot.shape, -1)
+
+    def of(self, values: Float[Array, "O width"], floor: tuple[float, ...] | float = 0.0) -> Float[Array, "O C width"]:
+        """For each contact, its partner's values."""
+        floors = jnp.broadcast_to(jnp.asarray(floor, values.dtype), (len(values), FLOOR_CONTACTS, values.shape[-1]))
+        return jnp.concatenate([floors, self._of_pairs(values)], axis=1)
+
+    def received(self, values: Float[Array, "O C width"]) -> Float[Array, "O width"]:
+        """For each body, the sum over the contacts whose partner it is."""
+        (total,) = jax.linear_transpose(self._of_pairs, values[:, 0])(values[:, FLOOR_CONTACTS:])
+        return total

@@ -1,43 +1,47 @@
-"""Predicts a push and a twist for each contact, and adds what they do to free flight.
+"""Predicts a linear and an angular impulse for each contact, and adds what they do to free flight.
 
-Lever arms, mass ratios and free flight are built in. How hard a contact pushes, and so bounce, friction and their
-timing within the step, is learned. The pushes are refined over a few rounds. Between rounds a contact learns what all
-pushes together do to it, and hears from the other contacts of both its bodies: that carries weight down a stack.
+Lever arms, mass ratios and free flight are built in. The size of an impulse, and so bounce, friction and their timing
+within the step, is learned. The impulses are refined over a few rounds. Between rounds a contact learns what all of
+them together do to it, and gets messages from the other contacts of both its bodies: that carries weight down a stack.
 """
 
 import dataclasses
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from rigidformer_jax.errors import InputError
+from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.geometry.arrays import amax
-from rigidformer_jax.networks.compact.contacts import Contacts, find_contacts
+from rigidformer_jax.geometry.quaternions import from_rotation_vector
+from rigidformer_jax.geometry.solid import Solid
+from rigidformer_jax.networks.compact.contacts import Contacts, Kinematics, Partners, find_contacts
 from rigidformer_jax.networks.compact.features import (
     FEATURES,
     FEEDBACK,
-    Situation,
-    assess,
+    ContactFrames,
     contact_features,
+    contact_frames,
     feedback_features,
-    shape_numbers,
+    proportions,
     slip_of,
 )
-from rigidformer_jax.networks.compact.flight import State, anchor_steps, tumble, uniform_inertia
-from rigidformer_jax.networks.compact.partners import Partners
-from rigidformer_jax.networks.compact.scope import check_scope
+from rigidformer_jax.networks.compact.solids import Solids
 from rigidformer_jax.networks.layers import Dense, Readout, Rng
 from rigidformer_jax.networks.mode import Mode
-from rigidformer_jax.networks.network import Network
+from rigidformer_jax.networks.network import Network, Prediction
 from rigidformer_jax.networks.precision import widen
+from rigidformer_jax.physics.flight import tumble
+from rigidformer_jax.scene.checks import check_limit
 from rigidformer_jax.scene.scene import Scene
-from rigidformer_jax.world.packed import Bodies
-from rigidformer_jax.world.placement import Placement
-from rigidformer_jax.world.solids import Solids, pack_solids
+from rigidformer_jax.world.layout import Layout
+from rigidformer_jax.world.packed import PackedState, PackedWorld
+from rigidformer_jax.world.world import Limits
 
+MAX_PARTS = 128
+_FAR = 3  # times outside the trained sizes
 _OPENING_BLOCKS = 2
 
 
@@ -55,6 +59,17 @@ class CompactConfig:
         if not 0 < self.least_size <= self.greatest_size:
             raise InputError("model.least_size must be positive, and no more than model.greatest_size.")
 
+    def check(self, solid: Solid) -> None:
+        size = np.ptp(solid.parts.reshape(-1, 3), axis=0).max()
+        if not self.least_size / _FAR <= size <= self.greatest_size * _FAR:
+            raise InputError(
+                f"it is {size:.3g} m across, but the weights were trained on {self.least_size:g} to "
+                f"{self.greatest_size:g} m. Lengths must be in metres."
+            )
+        if solid.volume < 1e-5 * size**3:
+            raise InputError("it has no volume, and the compact network needs one. Give a flat body some thickness.")
+        check_limit(len(solid.parts), MAX_PARTS, "convex parts")
+
 
 def _normalised(x: Float[Array, "... width"]) -> Float[Array, "... width"]:
     return x * jax.lax.rsqrt(jnp.mean(x**2, axis=-1, keepdims=True) + 1e-6)
@@ -71,10 +86,11 @@ class Blocks(nnx.Module):
         return x + self.out[index](nnx.silu(self.hidden[index](_normalised(x), mode)), mode)
 
 
-class Compact(Network):
+class Compact(Network[Solids, Array]):
     kind = "compact"
     config_type = CompactConfig
-    searches_points = False
+    shapes_type = Solids
+    limits = Limits(speed=150.0, friction=3.0, restitution=1.0)
 
     def __init__(self, config: CompactConfig, rng: Rng = None) -> None:
         super().__init__(config)
@@ -91,67 +107,55 @@ class Compact(Network):
         self.inertia_out = Readout.new(32, 1, None)
 
     def check(self, scene: Scene) -> None:
-        check_scope(scene, least_size=self.config.least_size, greatest_size=self.config.greatest_size)
+        speeds = np.linalg.norm(scene.centres[-1] - scene.centres[-2], axis=-1) / scene.time_step
+        for index, (body, speed) in enumerate(zip(scene.bodies, speeds, strict=True)):
+            with naming(f"body {index}"):
+                self.config.check(body.solid)
+                for name, value in {"velocities": speed, **body.properties._asdict()}.items():
+                    self.limits.check_value(name, value)
+        if scene.overlap:
+            raise InputError(scene.overlap)
 
-    def solids(self, scenes: Sequence[Scene], placement: Placement) -> Solids:
-        return pack_solids(scenes, placement)
-
-    def context(self, bodies: Bodies, mode: Mode) -> Float[Array, "O 3"]:
+    def context(self, layout: Layout, shapes: Solids, mode: Mode) -> Float[Array, "O 3"]:
         """Each body's principal moments per unit of mass: those of uniform density, times a learned factor."""
-        numbers = shape_numbers(bodies.solids.shapes)
+        numbers = proportions(shapes.dimensions)
         # One function of each axis's own spread serves all three, so equal axes get equal moments.
         inputs = jnp.concatenate([numbers[:, :3, None], jnp.repeat(numbers[:, None], 3, axis=1)], axis=-1)
         factor = jnp.exp(self.inertia_out(nnx.silu(self.inertia_hidden(inputs, mode)), mode))[..., 0]
-        return uniform_inertia(bodies.solids.shapes) * factor
+        return shapes.dimensions.inertia * factor
 
-    def __call__(
-        self,
-        bodies: Bodies,
-        context: Float[Array, "O 3"],
-        previous: Float[Array, "T K P 3"],
-        current: Float[Array, "T K P 3"],
-        mode: Mode,
-    ) -> Float[Array, "T O 4 3"]:
-        pairs = zip(bodies.layout.at_anchors(previous), bodies.layout.at_anchors(current), strict=True)
-        return jnp.stack([self._acceleration(bodies, context, *pair, mode) for pair in pairs])
+    def __call__(self, world: PackedWorld[Solids], context: Array, state: PackedState, mode: Mode) -> Prediction:
+        states = (Kinematics.of(world, state.at(step)) for step in range(len(state.centres)))
+        spin, velocity = map(jnp.stack, zip(*(self._next(world, context, each, mode) for each in states), strict=True))
+        moved = world.moved(state, from_rotation_vector(spin), velocity)
+        return Prediction(moved, (world.anchor_steps(moved) - world.anchor_steps(state)) / world.stride**2)
 
-    def _acceleration(
-        self,
-        bodies: Bodies,
-        inertia: Array,
-        previous: Float[Array, "O 4 3"],
-        current: Float[Array, "O 4 3"],
-        mode: Mode,
-    ) -> Float[Array, "O 4 3"]:
-        layout, shapes, stride = bodies.layout, bodies.solids.shapes, bodies.layout.body_stride
-        state = State.of(shapes, previous, current, stride)
-        contacts, partner = find_contacts(bodies.solids, state, layout)
-        partners = Partners(partner, layout.scene.shape[1])
-        situation = assess(contacts, partners, state, bodies.properties[:, 0], stride)
-        x = widen(
-            self.embed(contact_features(contacts, partners, situation, state, shapes, bodies.properties, stride), mode)
-        )
+    def _next(
+        self, world: PackedWorld[Solids], inertia: Float[Array, "O 3"], state: Kinematics, mode: Mode
+    ) -> tuple[Float[Array, "O 3"], Float[Array, "O 3"]]:
+        """The spin and the velocity over the next step."""
+        with jax.named_scope("contacts"):
+            contacts, partner = find_contacts(world.shapes, state, world.layout)
+            partners = Partners(partner, world.layout.scene.shape[1])
+        with jax.named_scope("features"):
+            frames = contact_frames(contacts, partners, state, world.mass, world.layout.body_stride)
+            x = widen(self.embed(contact_features(contacts, partners, frames, state, world), mode))
 
         velocity_change = spin_change = jnp.zeros_like(state.velocity)
-        blocks = iter(range(len(self.contact_blocks.out.offset)))
+        blocks, radius = iter(range(len(self.contact_blocks.out.offset))), world.shapes.dimensions.radius
         x = self.contact_blocks(x, next(blocks), mode)
         for number in range(self.config.rounds):
             if self.feedback is not None and number > 0:
                 change = slip_of(velocity_change, spin_change, contacts, partners)
-                x = x + self.feedback[number - 1](feedback_features(situation, change), mode)
+                x = x + self.feedback[number - 1](feedback_features(frames, change), mode)
             x = self.contact_blocks(x, next(blocks), mode)
-            x = self.contact_blocks(
-                x + self._from_bodies(x, situation.gate, partners, number, mode), next(blocks), mode
-            )
-            push, torque = _effect(
-                self.push[number](_normalised(x), mode), contacts, partners, situation, shapes.radius
-            )
-            velocity_change += push
-            spin_change += state.in_world(state.in_body(torque) / inertia)
+            x = self.contact_blocks(x + self._from_bodies(x, frames.gate, partners, number, mode), next(blocks), mode)
+            linear, angular = _impulses(self.push[number](_normalised(x), mode), contacts, partners, frames, radius)
+            velocity_change += linear
+            spin_change += state.in_world(state.along_axes(angular) / inertia)
 
-        spin = state.in_world(tumble(state.in_body(state.spin), inertia)) + spin_change
-        steps = anchor_steps(shapes, state, state.next_velocity + velocity_change, spin)
-        return jnp.where(layout.real[:, None, None], steps - (current - previous), 0) / stride[:, None, None] ** 2
+        spin = state.in_world(tumble(state.along_axes(state.spin), inertia))
+        return spin + spin_change, state.next_velocity + velocity_change
 
     def _from_bodies(self, x: Float[Array, "O C W"], gate: Array, partners: Partners, number: int, mode: Mode) -> Array:
         """Pools each body's contacts into a token, and gives each contact those of its two bodies."""
@@ -162,22 +166,23 @@ class Compact(Network):
         return own[:, None] + partners.of(other)
 
 
-def _effect(
+def _impulses(
     output: Float[Array, "O C 7"],
     contacts: Contacts,
     partners: Partners,
-    situation: Situation,
+    frames: ContactFrames,
     radius: Float[Array, " O"],
 ) -> tuple[Float[Array, "O 3"], Float[Array, "O 3"]]:
     """Each body's change of momentum and of angular momentum, per unit of its mass."""
     # A body's contacts compete, so that four corners on the floor push no harder than one would.
-    bid = situation.gate * jnp.exp(jnp.clip(3 * output[..., 6:], -20, 20))
-    weight = situation.speed * bid / (1 + bid.sum(axis=1, keepdims=True))
-    push = situation.in_world(weight * output[..., :3])
+    bid = frames.gate * jnp.exp(jnp.clip(3 * output[..., 6:], -20, 20))
+    weight = frames.speed * bid / (1 + bid.sum(axis=1, keepdims=True))
+    linear = frames.in_world(weight * output[..., :3])
     smaller = jnp.minimum(radius[:, None, None], partners.of(radius[:, None], jnp.inf))
-    twist = situation.in_world(0.15 * smaller * weight * output[..., 3:6])
+    angular = frames.in_world(0.15 * smaller * weight * output[..., 3:6])
     own, other = (
-        jnp.concatenate([push, jnp.cross(arm, push) + twist], axis=-1) for arm in (contacts.arm, contacts.partner_arm)
+        jnp.concatenate([linear, jnp.cross(arm, linear) + angular], axis=-1)
+        for arm in (contacts.arm, contacts.partner_arm)
     )
-    total = (situation.share * own).sum(axis=1) + partners.received((situation.share - 1) * other)
+    total = (frames.mass_ratio * own).sum(axis=1) + partners.received((frames.mass_ratio - 1) * other)
     return total[:, :3], total[:, 3:]

@@ -7,34 +7,32 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
-from rigidformer_jax.geometry.pose import matmul_f32
+from rigidformer_jax.backend import attends_elementwise
+from rigidformer_jax.geometry.arrays import matmul_f32
 from rigidformer_jax.networks.layers import Dense, RMSNorm, Rng, Stack
 from rigidformer_jax.networks.mode import Mode
 from rigidformer_jax.networks.precision import einsum, narrow, widen
 from rigidformer_jax.networks.rigidformer.config import NetworkConfig
 
-# Up to this many keys, or scores for one head, a GPU is faster elementwise than with a batch of tiny matrices.
-_FEW_KEYS = 4
-_FEW_SCORES = 1024
 # Longer groups attend in blocks of queries, which bounds the memory that their scores take.
 _QUERIES_AT_ONCE = 1024
 
 
 class Rope(NamedTuple):
-    """Turns neighbouring channels of each head by angles proportional to x, y and z."""
+    """Rotates neighbouring channels of each head by angles proportional to x, y and z."""
 
     cos: Float[Array, "... rows 1 d"]
     sin: Float[Array, "... rows 1 d"]
 
     @staticmethod
-    def rates(frequencies: Float[Array, " F"], head_width: int) -> Float[Array, "3 d"]:
-        """Each channel's signed angle for one metre along each axis. Channels past the first 6 F do not turn."""
-        rates = jnp.kron(jnp.eye(3), (frequencies[:, None] * jnp.array([-1, 1])).reshape(1, -1))
-        return jnp.pad(rates, [(0, 0), (0, head_width - rates.shape[1])])
+    def wavenumbers(frequencies: Float[Array, " F"], head_width: int) -> Float[Array, "3 d"]:
+        """Each channel's signed angle for one metre along each axis. Channels past the first 6 F do not rotate."""
+        wavenumbers = jnp.kron(jnp.eye(3), (frequencies[:, None] * jnp.array([-1, 1])).reshape(1, -1))
+        return jnp.pad(wavenumbers, [(0, 0), (0, head_width - wavenumbers.shape[1])])
 
     @classmethod
-    def at(cls, positions: Float[Array, "... rows 3"], rates: Float[Array, "3 d"]) -> "Rope":
-        angles = matmul_f32(positions, rates)[..., None, :]
+    def at(cls, positions: Float[Array, "... rows 3"], wavenumbers: Float[Array, "3 d"]) -> "Rope":
+        angles = matmul_f32(positions, wavenumbers)[..., None, :]
         # Without the barrier, every head of every block would compute these again.
         return cls(*jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles))))
 
@@ -50,8 +48,8 @@ class _Attention(nnx.Module):
         self.key_norm = RMSNorm(config.head_width, stack)
         self.out = Dense.new(config.token_width, config.token_width, rng, stack)
 
-    def _turned(self, query: Array, key: Array, query_rope: Rope, key_rope: Rope, mode: Mode) -> tuple[Array, Array]:
-        # With the factors known first, the norm and the turn are one pass, and no float32 copy is written between them.
+    def _rotated(self, query: Array, key: Array, query_rope: Rope, key_rope: Rope, mode: Mode) -> tuple[Array, Array]:
+        # With the factors known first, the norm and the rotation are one pass, and no float32 copy is written between them.
         query_factor, key_factor = jax.lax.optimization_barrier(
             (self.query_norm.factor(query), self.key_norm.factor(key))
         )
@@ -62,7 +60,7 @@ class _Attention(nnx.Module):
         self, projected: list[Array], query_rope: Rope, key_rope: Rope, mask: Bool[Array, "G q k"] | None, mode: Mode
     ) -> Float[Array, "... q D"]:
         query, gate, key, value = (x.reshape(*x.shape[:-1], self.heads, -1) for x in projected)
-        query, key = self._turned(query, key, query_rope, key_rope, mode)
+        query, key = self._rotated(query, key, query_rope, key_rope, mode)
         gated = _mix_in_blocks(query, key, value, mask, mode) * nnx.sigmoid(gate)
         return self.out(gated.reshape(projected[0].shape), mode)
 
@@ -121,10 +119,9 @@ def _mix(
     mask: Bool[Array, "G q k"] | None,
     mode: Mode,
 ) -> Float[Array, "... q H d"]:
-    on_gpu = jax.default_backend() == "gpu"
-    if on_gpu and mask is None and key.shape[-3] <= _FEW_KEYS:
+    elementwise = attends_elementwise(keys=key.shape[-3], masked_scores=None if mask is None else mask.size)
+    if elementwise and mask is None:
         return _mix_few_keys(query, key, value, mode)
-    elementwise = on_gpu and mask is not None and mask.size <= _FEW_SCORES
     if elementwise:
         queries, keys = (widen(x).swapaxes(-3, -2) for x in (query, key))
         scores = jnp.sum(queries[..., :, None, :] * keys[..., None, :, :], axis=-1)

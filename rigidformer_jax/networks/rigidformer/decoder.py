@@ -71,7 +71,7 @@ class Decoder(nnx.Module):
         self,
         tokens: Float[Array, "T G L D"],
         centres: Float[Array, "T G L 3"],
-        rope_rates: Float[Array, "3 d"],
+        wavenumbers: Float[Array, "3 d"],
         films: list[Array],
         layout: Layout,
         mode: Mode,
@@ -81,7 +81,7 @@ class Decoder(nnx.Module):
         first_body = registers.shape[2]
         start = jnp.concatenate([registers, tokens], axis=2)
         positions = jnp.pad(centres - _scene_mean(centres, layout), [(0, 0), (0, 0), (first_body, 0), (0, 0)])
-        rope = Rope.at(positions, rope_rates)
+        rope = Rope.at(positions, wavenumbers)
 
         x, added, outputs = start, jnp.zeros_like(start), []
         for depth, (layer, film) in enumerate(zip(self.layers, films, strict=True)):

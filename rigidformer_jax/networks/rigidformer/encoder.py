@@ -12,10 +12,10 @@ from rigidformer_jax.networks.layers import BatchNorm, Dense, Film, Identity, Mo
 from rigidformer_jax.networks.mode import Mode
 from rigidformer_jax.networks.precision import einsum, narrow
 from rigidformer_jax.networks.rigidformer.config import LEVELS, NetworkConfig
-from rigidformer_jax.networks.rigidformer.features import FEATURES
+from rigidformer_jax.networks.rigidformer.points import FEATURES, Points
 from rigidformer_jax.networks.rigidformer.pooling import body_max, body_max_and_sum, body_sum, subset
+from rigidformer_jax.networks.rigidformer.tiles import Tiles
 from rigidformer_jax.world.layout import Layout
-from rigidformer_jax.world.packed import Bodies
 
 _TRUNK = (FEATURES, 64, 64, 64, 128)
 
@@ -77,22 +77,22 @@ class Encoder(nnx.Module):
         assert isinstance(self.token, Dense), "the layers are merged already"
         self.latent, self.token = self.latent.then(self.token, exact), Identity()
 
-    def context(self, bodies: Bodies, mode: Mode) -> EncoderContext:
-        layout, points = bodies.layout, bodies.template[None]
+    def context(self, layout: Layout, shapes: Points, mode: Mode) -> EncoderContext:
+        tiles, points = shapes.tiles, shapes.template[None]
         # Bodies are rigid, so the distances from anchors to points are the same in every frame.
-        anchors = layout.to_tiles(layout.at_anchors(points))
+        anchors = tiles.to_tiles(tiles.at_anchors(points))
         distance = jnp.sqrt(jnp.sum((points[..., None, :] - anchors[:, :, None]) ** 2, axis=-1) + 1e-30)
         nearness = jnp.exp(-distance / (jnp.exp(self.log_sigma.get_value()) + 1e-8))
-        real, _ = subset(layout, 0)
+        real, _ = subset(tiles, 0)
         weights = jnp.where(real[..., None], jnp.concatenate([jnp.ones_like(nearness[..., :1]), nearness], axis=-1), 0)
         # A real body's sums are at least 1, since an anchor is one of its points.
-        totals = layout.to_tiles(jnp.maximum(body_sum(weights, layout), 0.5))
+        totals = tiles.to_tiles(jnp.maximum(body_sum(weights, tiles), 0.5))
         return EncoderContext(self.film(layout.body_stride, mode), (weights / totals[:, :, None])[0])
 
     def __call__(
-        self, features: Float[Array, "T K P 12"], context: EncoderContext, layout: Layout, mode: Mode
+        self, features: Float[Array, "T K P 12"], context: EncoderContext, tiles: Tiles, mode: Mode
     ) -> tuple[Float[Array, "T O D"], Float[Array, "T O 4 A"]]:
-        masks, sizes = zip(*(subset(layout, halvings) for halvings in range(1 + LEVELS)), strict=True)
+        masks, sizes = zip(*(subset(tiles, halvings) for halvings in range(1 + LEVELS)), strict=True)
         trunk = features
         for dense, norm in zip(self.trunk_dense, self.trunk_norm, strict=True):
             trunk = nnx.silu(norm(dense(trunk, mode), masks[0], mode))
@@ -102,10 +102,10 @@ class Encoder(nnx.Module):
 
         # Means commute with the linear map, so only the maximum needs every point's wide features.
         weighted = einsum("kpa,tkpc->tkac", context.weights, trunk, mode.precision)
-        means = wide(layout.sum_over_tiles(weighted), mode)
-        pools = [body_max(mode.record("vertex_features", wide(trunk, mode)), layout), means[:, :, 0]]
+        means = wide(tiles.sum_over_tiles(weighted), mode)
+        pools = [body_max(mode.record("vertex_features", wide(trunk, mode)), tiles), means[:, :, 0]]
         for level, points, mask, size in zip(levels, subsets[1:], masks[1:], sizes[1:], strict=True):
-            largest, total = body_max_and_sum(jnp.where(mask[..., None], nnx.relu(level(points, mode)), 0), layout)
+            largest, total = body_max_and_sum(jnp.where(mask[..., None], nnx.relu(level(points, mode)), 0), tiles)
             pools += [largest, narrow(total / size, mode.precision)]
         pooled = mode.record("pooled", jnp.concatenate(pools, axis=-1))
 

@@ -6,17 +6,16 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from rigidformer_jax.geometry.pose import UP
+from rigidformer_jax.geometry.arrays import UP
 from rigidformer_jax.networks.layers import Dense, Readout, RMSNorm, Rng, swiglu
 from rigidformer_jax.networks.mode import Mode
 from rigidformer_jax.networks.precision import narrow, widen
 from rigidformer_jax.networks.rigidformer.attention import CrossAttention, Rope, SelfAttention, same_scene
 from rigidformer_jax.networks.rigidformer.config import SCALES, NetworkConfig
-from rigidformer_jax.networks.rigidformer.features import FEATURES
+from rigidformer_jax.networks.rigidformer.points import FEATURES, Points
 from rigidformer_jax.networks.rigidformer.pooling import body_sum, subset
 from rigidformer_jax.scene.checks import ANCHORS
 from rigidformer_jax.world.layout import Layout
-from rigidformer_jax.world.packed import Bodies
 
 # The author's norms took torch's default, the machine epsilon of the type that reached them in training.
 _BFLOAT16_EPS = 2.0**-7
@@ -81,11 +80,11 @@ class Predictor(nnx.Module):
         self.hidden = Dense.new(2 * width, 2 * width, rng)
         self.out = Readout.new(width, 3, rng)
 
-    def context(self, bodies: Bodies, mode: Mode) -> PredictorContext:
-        layout, points = bodies.layout, bodies.reference[None]
-        real, size = subset(layout, 0)
-        centre = body_sum(jnp.where(real[..., None], points, 0), layout) / size
-        reference = (layout.at_anchors(points) - (centre * (1 - UP))[:, :, None]).reshape(len(layout.scene), -1, 3)
+    def context(self, layout: Layout, shapes: Points, mode: Mode) -> PredictorContext:
+        tiles, points = shapes.tiles, shapes.reference[None]
+        real, size = subset(tiles, 0)
+        centre = body_sum(jnp.where(real[..., None], points, 0), tiles) / size
+        reference = (tiles.at_anchors(points) - (centre * (1 - UP))[:, :, None]).reshape(len(layout.scene), -1, 3)
         return PredictorContext(reference, self.reference(reference, mode))
 
     def __call__(

@@ -1,0 +1,84 @@
+"""Every choice that depends on the device: precision, the form of kernels, and the compiler's options."""
+
+from typing import Literal, get_args
+
+import jax
+
+from rigidformer_jax.errors import InputError
+
+Precision = Literal["highest", "high", "bfloat16"]
+KernelForm = Literal["plain", "split", "transposed"]
+CompilerOptions = dict[str, bool | str]
+
+# Up to this many bodies, a step takes the time of reading the weights and not that of the arithmetic.
+_FEW_BODIES = 32
+_TRITON = "xla_gpu_enable_triton_gemm"  # a search for the fastest matrix multiplications, which doubles compile time
+# Folding runs once, so a search for the fastest GPU kernels would cost a minute and gain nothing.
+FOLDING_OPTIONS = {_TRITON: False, "xla_gpu_autotune_level": 0}
+
+
+def _on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def resolve(precision: str) -> Precision:
+    """The precision that this machine uses when asked for `precision`."""
+    if precision not in get_args(Precision):
+        raise InputError(f"precision is {precision!r}, but it must be one of {', '.join(get_args(Precision))}.")
+    # Three bfloat16 passes only pay where there are matrix units.
+    if precision == "high" and jax.default_backend() == "cpu":
+        return "highest"
+    return "highest" if any(map(_lacks_bfloat16, jax.devices())) else precision  # type: ignore[return-value]
+
+
+def _lacks_bfloat16(device: jax.Device) -> bool:
+    """NVIDIA's GPUs before Ampere refuse the algorithm of `high`, and emulate `bfloat16` in float32."""
+    # NVIDIA's capabilities read "7.5", and AMD's "gfx90a".
+    major = getattr(device, "compute_capability", "").partition(".")[0]
+    return major.isdigit() and int(major) < 8
+
+
+def kernel_form(precision: Precision, *, bodies: int) -> KernelForm:
+    """How to store constant kernels for steps of this many bodies.
+
+    "split" makes the three passes of `high` one bfloat16 multiplication of triple depth. That is faster for many rows.
+    For few, the time goes into reading the kernel, which is then half as large again.
+
+    "transposed" is for few rows on a CPU, whose library repacks the right factor in every multiplication. That should
+    be the rows and not the kernel.
+    """
+    if bodies > _FEW_BODIES:
+        return "split" if precision == "high" else "plain"
+    return "transposed" if precision == "highest" and jax.default_backend() == "cpu" else "plain"
+
+
+def rollout_options(precision: Precision, *, bodies: int, large_matrices: bool) -> CompilerOptions:
+    if not _on_gpu():
+        return {}
+    if bodies > _FEW_BODIES or not large_matrices:
+        return {_TRITON: large_matrices and precision == "high"}
+    # These kernels are too small to fill the card, so those that do not depend on each other run side by side.
+    return {_TRITON: precision != "highest", "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+
+
+def update_options() -> CompilerOptions:
+    # Without the first, the compiler picks kernels by timing them, and a continued run could round differently.
+    return {"xla_gpu_deterministic_ops": True, _TRITON: False} if _on_gpu() else {}
+
+
+def unrolls_reduction(length: int) -> bool:
+    """On a GPU, chains of elementwise operations fuse into one pass, six times as fast as short reductions."""
+    return length <= 64 and _on_gpu()
+
+
+def attends_elementwise(*, keys: int, masked_scores: int | None) -> bool:
+    """With this few keys, or scores of one head, a GPU is faster elementwise than with a batch of tiny matrices."""
+    return _on_gpu() and (keys <= 4 if masked_scores is None else masked_scores <= 1024)
+
+
+def search_blocking() -> tuple[int, int, int]:
+    """For the neighbour search: into how many parts a thread splits its two tiles, and the pairs of tiles at once.
+
+    The last bounds the memory of a backend that writes out the distances before it takes their minimum.
+    """
+    return (4, 8, 2**19) if _on_gpu() else (1, 1, 2**8)

@@ -1,0 +1,55 @@
+"""The one step behind rollouts, gradients and training: the network, and then the floor."""
+
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from rigidformer_jax.backend import Precision
+from rigidformer_jax.geometry.arrays import UP
+from rigidformer_jax.networks.mode import Mode
+from rigidformer_jax.networks.network import ContextT, Network, Prediction
+from rigidformer_jax.scene.checks import ANCHORS
+from rigidformer_jax.scene.environment import ALLOWED_DEPTH
+from rigidformer_jax.world.packed import PackedState, PackedWorld, ShapesT
+
+
+class Step(NamedTuple):
+    """The next state, and what losses need besides. The compiler drops whatever a caller does not read."""
+
+    state: PackedState
+    prediction: Prediction
+    # The anchors' displacements before the floor acts: each by its own acceleration, and with its rigid body.
+    free: Float[Array, "T O 4 3"]
+    rigid: Float[Array, "T O 4 3"]
+
+
+def advance(
+    network: Network[ShapesT, ContextT], world: PackedWorld[ShapesT], context: ContextT, state: PackedState, mode: Mode
+) -> Step:
+    """One step from each of T states."""
+    prediction = moved, acceleration = network(world, context, state, mode)
+    chex.assert_trees_all_equal_shapes(moved, state)
+    chex.assert_shape(acceleration, (*state.centres.shape[:2], ANCHORS, 3))
+    with jax.named_scope("floor"):
+        # The lift becomes part of the next step's velocity, as it does in the author's rollout.
+        lift = jnp.maximum(0.0, -ALLOWED_DEPTH - world.shapes.lowest(moved.pose))[..., None] * UP
+        lifted = moved._replace(centres=moved.centres + lift, velocities=moved.velocities + lift / world.time_step)
+    following = jax.tree.map(lambda new, old: jnp.where(world.layout.real[:, None], new, old), lifted, state)
+    free = world.anchor_steps(state) + world.stride**2 * acceleration
+    return Step(following, prediction, free, world.anchor_steps(moved))
+
+
+def unroll(
+    network: Network, world: PackedWorld, state: PackedState, *, steps: int, precision: Precision
+) -> tuple[PackedState, Step]:
+    """Steps on from a state with T = 1. Returns the last such state, and all steps along the time axis."""
+    context = network.context(world.layout, world.shapes, Mode(precision))
+
+    def body(state: PackedState, _: None) -> tuple[PackedState, Step]:
+        step = advance(network, world, context, state, Mode(precision))
+        return step.state, jax.tree.map(lambda values: values[0], step)
+
+    return jax.lax.scan(body, state, length=steps)

@@ -1,0 +1,120 @@
+"""Where each body's points sit, in tiles of 64.
+
+A body with t tiles keeps its point of rank r in tile `r % t`, at place `r // t`. So the first half of its
+farthest-point order lies in the first half of every tile, and likewise the first quarter and eighth.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from rigidformer_jax.geometry.nearest import TilePairs
+from rigidformer_jax.scene.checks import ANCHORS
+from rigidformer_jax.world.capacity import TILE
+from rigidformer_jax.world.layout import Placement, on_host
+from rigidformer_jax.world.segments import counting, filled, starts
+
+
+class Tiles(NamedTuple):
+    """Index arrays. Spare places repeat a real point of their tile, and spare indices point at real entries."""
+
+    counts: Int[Array, " O"]  # of each body's points
+    anchors: Int[Array, "O 4"]  # into the K * P places
+    of_body: Int[Array, "O t"]
+    owner: Int[Array, " K"]
+    rank: Int[Array, "K P"]  # of each place's point; past every count for a spare place
+    alone: Bool[Array, " K"]  # whether the tile has no partners
+    pairs: TilePairs
+
+    @property
+    def are_bodies(self) -> bool:
+        return self.of_body.shape[-1] == 1
+
+    def to_tiles(self, values: Float[Array, "T O ..."]) -> Float[Array, "T K ..."]:
+        """Each body's value, once for each of its tiles."""
+        return values if self.are_bodies else values[:, self.owner]
+
+    def to_bodies(self, values: Float[Array, "T K ..."]) -> Float[Array, "T O t ..."]:
+        """The values of each body's tiles. Spare entries repeat the first, and have no derivative."""
+        if self.are_bodies:
+            return values[:, :, None]
+        return _gather_tiles(values, self.of_body, self.owner, self.rank[:, 0])
+
+    def sum_over_tiles(self, values: Float[Array, "T K ..."]) -> Float[Array, "T O ..."]:
+        if self.are_bodies:
+            return values
+        own = jnp.arange(self.of_body.shape[1]) * TILE < self.counts[:, None]
+        return jnp.where(own.reshape(own.shape + (1,) * (values.ndim - 2)), self.to_bodies(values), 0).sum(axis=2)
+
+    def at_anchors(self, values: Float[Array, "T K P C"]) -> Float[Array, "T O 4 C"]:
+        if self.are_bodies:
+            return values[:, :, :ANCHORS]
+        return values.reshape(len(values), -1, values.shape[-1])[:, self.anchors]
+
+
+@jax.custom_jvp
+def _gather_tiles(values: Array, tiles: Array, owner: Array, number: Array) -> Array:
+    return values[:, tiles]
+
+
+@_gather_tiles.defjvp
+def _gather_tiles_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    gathered = _gather_tiles(*primals)
+    return gathered, _scatter_tiles(tangents[0], *primals[2:], gathered.shape)
+
+
+# Each tile is gathered once, so a scatter does the same. As the tangent, it makes the gradient a gather, where a
+# scatter would be slow or not reproducible. The checkpoint makes a gradient keep only the indices.
+@functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=3)
+def _scatter_tiles(values: Array, owner: Array, number: Array, shape: tuple[int, ...]) -> Array:
+    real = (number < shape[2]).reshape(number.shape + (1,) * (values.ndim - 2))
+    places = jnp.zeros(shape, values.dtype).at[:, owner, jnp.minimum(number, shape[2] - 1)]
+    return places.add(jnp.where(real, values, 0), mode="promise_in_bounds")
+
+
+def lay_tiles(placement: Placement, first: Int[np.ndarray, " bodies"]) -> tuple[Tiles, Int[np.ndarray, "K P"]]:
+    """The tiles, and each place's index into a list in which body b's points stand by rank from `first[b]` on."""
+    _, slot, sizes, capacity = placement
+    # Real tiles are numbered body after body, and `tile` says where each one is kept.
+    slots, tiles, first_tile = placement.num_slots, sizes.tiles, starts(sizes.tiles)
+    body, number = np.repeat(np.arange(len(tiles)), tiles), counting(tiles).astype(np.int32)
+    tile = slot if capacity.tiles_per_body == 1 else np.arange(len(body))
+    rank = number[:, None] + tiles[body, None].astype(np.int32) * np.arange(TILE, dtype=np.int32)
+    real = rank < sizes.points[body, None]
+    anchor_place, anchor_tile = np.divmod(np.arange(ANCHORS), tiles[:, None])
+    own, none = np.arange(capacity.tiles_per_body), np.iinfo(np.int32).max
+    arrays = {
+        "counts": filled(slots, slot, sizes.points),
+        "anchors": filled((slots, ANCHORS), slot, tile[first_tile[:, None] + anchor_tile] * TILE + anchor_place),
+        "of_body": filled((slots, len(own)), slot, tile[first_tile[:, None] + np.where(own < tiles[:, None], own, 0)]),
+        "owner": filled(capacity.tiles, tile, slot[body]),
+        "rank": filled((capacity.tiles, TILE), tile, np.where(real, rank, none), none),
+        "alone": filled(capacity.tiles, tile, sizes.partners[body] == 0, 1).astype(bool),
+    }
+    source = filled((capacity.tiles, TILE), tile, first[body, None] + np.where(real, rank, number[:, None]))
+    return Tiles(**jax.tree.map(on_host, arrays), pairs=_pairs(placement, body, tile)), source
+
+
+def _pairs(placement: Placement, body: Int[np.ndarray, " real"], tile: Int[np.ndarray, " real"]) -> TilePairs:
+    """Pairs each tile with those of the other bodies of its scene, in the bodies' order."""
+    # Training does this for every batch, so each long list is made in as few passes as can be, and in 32 bits.
+    sizes, capacity = placement.sizes, placement.capacity
+    first_tile, count = starts(sizes.tiles), sizes.partners[body]
+    scene_start = first_tile[starts(sizes.bodies)[sizes.scene]][body]
+    before = np.minimum(first_tile[body] - scene_start, count)
+    # A tile's partners are two segments of tiles: those before its body's, and those after them.
+    lengths = np.column_stack([before, count - before]).reshape(-1)
+    firsts = np.column_stack([scene_start, scene_start + before + sizes.tiles[body]]).reshape(-1)
+    partner = np.repeat((firsts - starts(lengths)).astype(np.int32), lengths)
+    partner += np.arange(len(partner), dtype=np.int32)
+    tile, spare = tile.astype(np.int32), (0, capacity.pairs - len(partner))
+    first, last = (filled(capacity.tiles, tile, np.maximum(x, 0))[:, None] for x in (starts(count), count.cumsum() - 1))
+    return TilePairs(
+        query=on_host(np.pad(np.repeat(tile, count), spare)),
+        partner=on_host(np.pad(tile.take(partner), spare)),
+        of_tile=on_host(np.minimum(first + np.arange(capacity.partners, dtype=np.int32), last)),
+    )
