@@ -6,7 +6,7 @@ import numpy as np
 
 from rigidformer_jax.demo.scenes import thrown_scene
 from rigidformer_jax.engines import bullet_run, newton_run
-from rigidformer_jax.evaluation.metrics import position_rmse
+from rigidformer_jax.evaluation.scores import position_rmse
 
 SEEDS, FRAMES = range(20), [50, 125, 250]
 

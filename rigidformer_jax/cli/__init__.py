@@ -1,1 +1,1 @@
-"""Flags and messages. Each command's module has `add_arguments` and `run`, and imports the rest only inside `run`."""
+"""Flags and messages. A command imports what is heavy only when it runs, so that `--help` is quick."""

@@ -1,27 +1,30 @@
 """The `rigidformer-jax` program."""
 
 import argparse
-import importlib
 import os
-import sys
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
+from rigidformer_jax.cli import data_commands as data
+from rigidformer_jax.cli import rollout_commands as rollouts
+from rigidformer_jax.cli import train_command as train
+from rigidformer_jax.cli import weights_commands as weights
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import cache_dir
 from rigidformer_jax.terminal import notify, printable
 
+# Each command's summary, the function that adds its flags, and the one that runs it.
 COMMANDS = {
-    "train": "train a model, or continue a run",
-    "prepare": "download or simulate a dataset",
-    "import": "make a dataset from your own recordings",
-    "convert": "write any weights as .safetensors or .pth",
-    "parity": "run the author's torch code and this port side by side",
-    "export": "write inference weights from a training run",
-    "evaluate": "score weights by the benchmark's protocol",
-    "predict": "roll out a scene file",
-    "demo": "show a physics engine and the model side by side",
+    "train": ("train a model, or continue a run", train.add_arguments, train.run),
+    "prepare": ("download or simulate a dataset", data.prepare_arguments, data.run_prepare),
+    "import": ("make a dataset from your own recordings", data.import_arguments, data.run_import),
+    "convert": ("write any weights as .safetensors or .pth", weights.convert_arguments, weights.run_convert),
+    "parity": ("run the author's torch code and this port side by side", weights.parity_arguments, weights.run_parity),
+    "export": ("write inference weights from a training run", weights.export_arguments, weights.run_export),
+    "evaluate": ("score weights by the benchmark's protocol", rollouts.evaluate_arguments, rollouts.run_evaluate),
+    "predict": ("roll out a scene file", rollouts.predict_arguments, rollouts.run_predict),
+    "demo": ("show a physics engine and the model side by side", rollouts.demo_arguments, rollouts.run_demo),
 }
 
 
@@ -32,15 +35,12 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns the exit status."""
-    argv = list(sys.argv[1:] if argv is None else argv)
     parser = _Parser(prog="rigidformer-jax", description="RigidFormer in JAX.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
+    for name, (summary, add_arguments, run) in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if argv[:1] == [name]:
-            module = importlib.import_module(f"rigidformer_jax.cli.{name}_command")
-            module.add_arguments(command)
-            command.set_defaults(run=module.run)
+        add_arguments(command)
+        command.set_defaults(run=run)
     args, args_left = parser.parse_known_args(argv)
     if "overrides" in args:
         args.overrides = args_left

@@ -1,25 +1,65 @@
-"""Runs the engines and the model from one start, and measures how far they part."""
+"""Runs the engines and the model from one start, on the device that the user names."""
 
+import contextlib
 import dataclasses
+import importlib.util
+import re
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
+import jax
 
-from rigidformer_jax.demo.engines import LABELS, simulate
 from rigidformer_jax.demo.scenes import DemoScene
 from rigidformer_jax.dynamics.rollout import rollout
+from rigidformer_jax.engines import bullet, bullet_run, newton_run
 from rigidformer_jax.engines.recording import Recording
-from rigidformer_jax.errors import InputError, naming
-from rigidformer_jax.evaluation.metrics import position_rmse
+from rigidformer_jax.errors import InputError, install_line, naming
 from rigidformer_jax.evaluation.protocol import WARMUP
 from rigidformer_jax.networks.model import Model
 from rigidformer_jax.scene.checks import MAX_FRAMES, check_limit
 from rigidformer_jax.scene.scene import Scene
+from rigidformer_jax.terminal import notify
 from rigidformer_jax.viewing.clip import MODEL, Track
 
+LABELS = {"newton": "Newton", "pybullet": "PyBullet"}
+INSTALL = f"To get one, run: {install_line('newton')}"
 RECORDING = "recording"  # stands in for an engine where none is installed
+
+
+def engines_for(choice: str | None) -> list[str]:
+    """The engine that is shown, then any that is compared with it. Empty if none is chosen and none is installed."""
+    if choice == "pybullet":
+        bullet.import_pybullet()
+        return [choice]
+    if choice == "newton":
+        newton_run.import_newton()
+    return [name for name in LABELS if importlib.util.find_spec(name)]
+
+
+@contextlib.contextmanager
+def on_device(name: str | None, engines: Sequence[str]) -> Iterator[None]:
+    """`name` is cpu, cuda or cuda:N. Without one, JAX and Warp each take a GPU if they find one."""
+    with contextlib.ExitStack() as stack:
+        if name is not None:
+            stack.enter_context(jax.default_device(_jax_device(name)))
+            if "newton" in engines:
+                _, warp = newton_run.import_newton()
+                stack.enter_context(warp.ScopedDevice(name))
+        yield
+
+
+def _jax_device(name: str) -> jax.Device:
+    if name == "cpu":
+        # The model chooses how it computes by JAX's first platform, and a GPU is then not even opened.
+        jax.config.update("jax_platforms", "cpu")
+        return jax.devices("cpu")[0]
+    if not (found := re.fullmatch(r"cuda(?::(\d+))?", name)):
+        raise InputError(f"--device is {name!r}, but it must be cpu, cuda or cuda:N.")
+    gpus, index = jax.devices() if jax.default_backend() == "gpu" else [], int(found[1] or 0)
+    if index >= len(gpus):
+        hint = "" if gpus else " A GPU needs the extra cuda12 or cuda13."
+        raise InputError(f"--device is {name}, but the number of GPUs that JAX sees is {len(gpus)}.{hint}")
+    return gpus[index]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,20 +69,6 @@ class Comparison:
     engine: str  # the track that is shown, and whose first frames the model is given
     tracks: Mapping[str, Track]  # by engine, and "model"
     seconds: Mapping[str, float]
-
-    def centre_errors(self) -> dict[str, dict[str, Any]]:
-        """For each pair of tracks, the root mean square over bodies of the distance between centres, in metres."""
-        engines = [name for name in self.tracks if name != "model"]
-        errors = {}
-        for first, second in [("model", name) for name in engines] + [(name, self.engine) for name in engines[1:]]:
-            bodies = np.array([self.scene.recording.num_bodies])
-            each = position_rmse(self.tracks[first].positions, self.tracks[second].positions, bodies)[:, 0]
-            errors[f"{first}_vs_{second}"] = {
-                "mean": float(each[WARMUP:].mean()),
-                "final": float(each[-1]),
-                "by_frame": each.tolist(),
-            }
-        return errors
 
 
 def check_comparison(model: Model, scene: DemoScene, engines: Sequence[str], *, frames: int, stride: int) -> None:
@@ -64,10 +90,15 @@ def compare(model: Model, scene: DemoScene, engines: Sequence[str], *, frames: i
     def track(label: str, recording: Recording) -> Track:
         return Track(label, recording.positions[:needed:stride], recording.quaternions[:needed:stride])
 
-    runs = {name: simulate(name, scene, needed) for name in engines}
-    tracks = {name: track(LABELS[name], run.recording) for name, run in runs.items()}
+    tracks, seconds = {}, {}
+    for name in engines:
+        if name == "newton":
+            notify("Running Newton. The first time, it compiles its kernels, which can take a minute.")
+        started = time.perf_counter()
+        simulate = newton_run.simulate if name == "newton" else bullet_run.simulate
+        tracks[name] = track(LABELS[name], simulate(scene.recording, scene.meshes, needed))
+        seconds[name] = time.perf_counter() - started
     tracks = tracks or {RECORDING: track("Recording", scene.recording)}
-    seconds = {name: run.seconds for name, run in runs.items()}
     engine = next(iter(tracks))
 
     given = _first_frames(scene, tracks[engine], stride)

@@ -1,4 +1,4 @@
-"""The files that the demo writes."""
+"""How far the demo's tracks diverge, and the files and lines that show it."""
 
 import importlib.util
 import json
@@ -6,15 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from rigidformer_jax.data.tables import PROPERTIES
 from rigidformer_jax.demo.comparison import Comparison
 from rigidformer_jax.errors import install_line
 from rigidformer_jax.evaluation.protocol import WARMUP
+from rigidformer_jax.evaluation.scores import position_rmse
 from rigidformer_jax.evaluation.summary import about_weights
 from rigidformer_jax.networks.model import Model
-from rigidformer_jax.terminal import notify
-from rigidformer_jax.viewing.clip import Clip, sized_shapes
+from rigidformer_jax.terminal import notify, say
+from rigidformer_jax.viewing.clip import Clip, body_meshes
 from rigidformer_jax.viewing.page import write_page
 from rigidformer_jax.viewing.pictures import Pictures, write_video
 
@@ -22,12 +24,26 @@ FORMAT_VERSION = 1
 SCOPE = "an engine comparison on one scene, not a benchmark score"
 
 
-def write_outputs(folder: Path, comparison: Comparison, model: Model) -> dict[str, Any]:
-    """Fills `folder`, and returns the summary."""
+def centre_errors(comparison: Comparison) -> dict[str, Float[np.ndarray, " frames"]]:
+    """For each pair of tracks, the root mean square over bodies of the distance between centres, in metres."""
+    positions = {name: track.positions for name, track in comparison.tracks.items()}
+    engines, bodies = [name for name in positions if name != "model"], np.array([comparison.scene.recording.num_bodies])
+    pairs = [("model", name) for name in engines] + [(name, comparison.engine) for name in engines[1:]]
+    return {f"{a}_vs_{b}": position_rmse(positions[a], positions[b], bodies)[:, 0] for a, b in pairs}
+
+
+def print_results(comparison: Comparison) -> None:
+    say(f"Distance between the bodies' centres, RMS in metres ({SCOPE}):")
+    for pair, errors in centre_errors(comparison).items():
+        say(f"  {pair.replace('_', ' '):<20} mean {errors[WARMUP:].mean():.3f}   last frame {errors[-1]:.3f}")
+    say("Seconds: " + ", ".join(f"{name.replace('_', ' ')} {value:.2f}" for name, value in comparison.seconds.items()))
+
+
+def write_outputs(folder: Path, comparison: Comparison, model: Model) -> None:
     scene, tracks = comparison.scene, comparison.tracks
     clip = Clip(
         title=f"{tracks[comparison.engine].label} and {tracks['model'].label}: {scene.about}",
-        shapes=sized_shapes(scene.recording, scene.meshes),
+        shapes=body_meshes(scene.recording, scene.meshes),
         prediction=tracks["model"],
         truth=tracks[comparison.engine],
         warmup_frames=WARMUP,
@@ -46,7 +62,10 @@ def write_outputs(folder: Path, comparison: Comparison, model: Model) -> dict[st
         "scene": scene.about,
         "weights": about_weights(model),
         "seconds": dict(comparison.seconds),
-        "centre_errors": comparison.centre_errors(),
+        "centre_errors": {
+            pair: {"mean": float(errors[WARMUP:].mean()), "final": float(errors[-1]), "by_frame": errors.tolist()}
+            for pair, errors in centre_errors(comparison).items()
+        },
     }
     (folder / "summary.json").write_text(json.dumps(summary, indent=1, allow_nan=False) + "\n")
 
@@ -62,4 +81,3 @@ def write_outputs(folder: Path, comparison: Comparison, model: Model) -> dict[st
         write_video(folder / "rollout.mp4", pictures)
     else:
         notify(f"For rollout.mp4 too, run: {install_line('video')}")
-    return summary

@@ -18,7 +18,7 @@ from rigidformer_jax.engines.start import with_poses
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.scene.environment import FRAME_RATE
-from rigidformer_jax.viewing.clip import sized_shapes
+from rigidformer_jax.viewing.clip import body_meshes
 
 RECORDED = Path(__file__).with_name("recorded.npz")
 _SHAPES = ("cube", "sphere", "cylinder") * 2
@@ -36,7 +36,7 @@ class DemoScene(NamedTuple):
 
 def thrown_scene(seed: int) -> DemoScene:
     """The first frame of six bodies, of the benchmark's kinds, that are thrown at each other. It needs no engine."""
-    random = _random(seed)
+    random = _rng(seed)
     bodies = [BodySpec(shape, random.uniform(0.7, 1.3), MATERIALS[random.integers(2)]) for shape in _SHAPES]
     recording = Recording(
         name=f"seed {seed}",
@@ -53,13 +53,13 @@ def thrown_scene(seed: int) -> DemoScene:
 
 def thrown_anew(scene: DemoScene, seed: int) -> DemoScene:
     """The first frame of the same bodies, thrown at each other on a scale that suits the largest."""
-    radius = max(np.linalg.norm(shape.vertices, axis=-1).max() for shape in sized_shapes(scene.recording, scene.meshes))
-    throw = _throw(_random(seed), scene.recording.num_bodies, scale=radius / _RADIUS)
+    radius = max(np.linalg.norm(shape.vertices, axis=-1).max() for shape in body_meshes(scene.recording, scene.meshes))
+    throw = _throw(_rng(seed), scene.recording.num_bodies, scale=radius / _RADIUS)
     about = f"{scene.about}, thrown anew with seed {seed}"
     return DemoScene(dataclasses.replace(scene.recording, **throw), scene.meshes, about)
 
 
-def _random(seed: int) -> np.random.Generator:
+def _rng(seed: int) -> np.random.Generator:
     if seed < 0:
         raise InputError(f"the seed is {seed}, but it must be 0 or more.")
     return np.random.default_rng(seed)
@@ -73,8 +73,8 @@ def _throw(random: np.random.Generator, count: int, *, scale: float) -> dict[str
         ring += 1
         members = min(6 * ring, count - len(places))
         places += [(ring, member / members) for member in range(members)]
-    rings, shares = np.transpose(places)
-    angles = 2 * np.pi * (shares + random.uniform())
+    rings, fractions = np.transpose(places)
+    angles = 2 * np.pi * (fractions + random.uniform())
     outward = np.stack([np.cos(angles), np.sin(angles), np.zeros(count)], axis=-1)
     positions = _SPACING * rings[:, None] * outward + random.uniform(_RADIUS, 2 * _RADIUS, (count, 1)) * [0, 0, 1]
     # Each aims a little past the middle, so that bodies glance off each other instead of ending in one heap.

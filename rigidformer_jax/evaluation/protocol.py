@@ -1,4 +1,4 @@
-"""Which frames are given, which are predicted, and which are scored."""
+"""Which frames are given, predicted and scored, and the predictions: a model's rollout, and free flight."""
 
 import dataclasses
 import functools
@@ -9,8 +9,18 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from rigidformer_jax.data.dataset import Dataset
+from rigidformer_jax.dynamics.rollout import Diverged, rollout
+from rigidformer_jax.dynamics.trajectory import Trajectory
 from rigidformer_jax.engines.recording import Recording
-from rigidformer_jax.errors import InputError
+from rigidformer_jax.errors import InputError, naming
+from rigidformer_jax.geometry.quaternions import rotation_matrix
+from rigidformer_jax.geometry.solid import solid_of_mesh
+from rigidformer_jax.networks.model import Model
+from rigidformer_jax.physics import flight
+from rigidformer_jax.scene.batch import Batch, as_batch
+from rigidformer_jax.scene.body import Body
+from rigidformer_jax.scene.scene import Scene
+from rigidformer_jax.world.segments import starts
 
 STRIDES = (1, 5, 10)
 FRAMES = (25, 50, 75, 100, 200, 300, 400)
@@ -18,11 +28,11 @@ WARMUP = 4
 _SHORTEST_WARMUP = 2
 
 
-class Poses(NamedTuple):
-    """The bodies of all scenes in one list. Entry k is frame k * stride."""
+class PoseSequence(NamedTuple):
+    """The bodies of all scenes in one list. Step k is frame k * stride."""
 
-    positions: Float[np.ndarray, "entries bodies 3"]
-    quaternions: Float[np.ndarray, "entries bodies 4"]  # wxyz
+    positions: Float[np.ndarray, "steps bodies 3"]
+    quaternions: Float[np.ndarray, "steps bodies 4"]  # wxyz
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,23 +41,21 @@ class EvalCase:
 
     stride: int
     warmup: int
-    scenes: tuple[int, ...]  # places in the dataset
     recordings: tuple[Recording, ...]
 
     @classmethod
     def of(cls, dataset: Dataset, stride: int, warmup: int = WARMUP) -> "EvalCase":
-        scenes = tuple(index for index, each in enumerate(dataset.recordings) if each.num_frames > warmup * stride)
-        return cls(stride, warmup, scenes, tuple(dataset.recordings[index] for index in scenes))
+        return cls(stride, warmup, tuple(each for each in dataset.recordings if each.num_frames > warmup * stride))
 
     @functools.cached_property
-    def last_entries(self) -> Int[np.ndarray, " scenes"]:
+    def last_steps(self) -> Int[np.ndarray, " scenes"]:
         """Where each scene ends. Nothing after frame 400 is scored, unless the warm-up itself reaches that far."""
         ends = np.array([(recording.num_frames - 1) // self.stride for recording in self.recordings])
         return np.minimum(ends, max(FRAMES[-1] // self.stride, self.warmup))
 
     @property
-    def num_entries(self) -> int:
-        return int(self.last_entries.max()) + 1
+    def num_steps(self) -> int:
+        return int(self.last_steps.max()) + 1
 
     @functools.cached_property
     def bodies(self) -> Int[np.ndarray, " scenes"]:
@@ -56,22 +64,34 @@ class EvalCase:
     @property
     def scored_frames(self) -> list[int]:
         """The benchmark's frames that are predicted, and those at which the shortest and the longest scene end."""
-        predicted = range(self.warmup * self.stride, self.num_entries * self.stride, self.stride)
-        ends = {int(self.last_entries.min()) * self.stride, predicted[-1]}
+        predicted = range(self.warmup * self.stride, self.num_steps * self.stride, self.stride)
+        ends = {int(self.last_steps.min()) * self.stride, predicted[-1]}
         return sorted(ends.union(frame for frame in FRAMES if frame in predicted))
 
     @functools.cached_property
-    def truth(self) -> Poses:
+    def truth(self) -> PoseSequence:
         """NaN after a scene's end."""
-        poses = np.full((self.num_entries, self.bodies.sum(), 7), np.nan)
-        for recording, own in zip(self.recordings, self.by_scene(poses), strict=True):
-            frames = slice(0, self.num_entries * self.stride, self.stride)
-            known = np.concatenate([recording.positions[frames], recording.quaternions[frames]], axis=-1)
-            own[: len(known)] = known
-        return Poses(poses[..., :3], poses[..., 3:])
+        positions, quaternions = (np.full((self.num_steps, self.bodies.sum(), n), np.nan) for n in (3, 4))
+        frames = slice(0, self.num_steps * self.stride, self.stride)
+        for recording, start in zip(self.recordings, starts(self.bodies), strict=True):
+            own = np.s_[: len(recording.positions[frames]), start : start + recording.num_bodies]
+            positions[own], quaternions[own] = recording.positions[frames], recording.quaternions[frames]
+        return PoseSequence(positions, quaternions)
 
-    def by_scene(self, array: Float[np.ndarray, "entries bodies n"]) -> list[Float[np.ndarray, "entries _ n"]]:
-        return np.split(array, np.cumsum(self.bodies)[:-1], axis=1)
+    def of_scene(self, poses: PoseSequence, scene: int) -> PoseSequence:
+        """The poses of one of `recordings`, up to its end."""
+        start = self.bodies[:scene].sum()
+        return PoseSequence(*(each[: self.last_steps[scene] + 1, start : start + self.bodies[scene]] for each in poses))
+
+    def check(self, model: Model, batch: Batch) -> None:
+        """Names the first scene of the warm-up `batch` that the model refuses."""
+        for recording, scene in zip(self.recordings, batch.scenes, strict=True):
+            with naming(f"scene {recording.name} at stride {self.stride}"):
+                model.check(scene)
+
+
+def strides_of(model: Model | None) -> list[int]:
+    return sorted(set(STRIDES if model is None else model.strides))
 
 
 def warmup_for(dataset: Dataset, stride: int) -> int:
@@ -80,13 +100,63 @@ def warmup_for(dataset: Dataset, stride: int) -> int:
     return max(_SHORTEST_WARMUP, min(WARMUP, (longest - 1) // stride))
 
 
-def trials_of(dataset: Dataset, strides: Sequence[int]) -> list[EvalCase]:
-    """A trial for each stride that leaves some scene a frame to predict."""
+def cases_of(dataset: Dataset, strides: Sequence[int]) -> list[EvalCase]:
+    """A case for each stride that leaves some scene a frame to predict."""
     warmup = warmup_for(dataset, min(strides))
-    trials = [trial for stride in strides if (trial := EvalCase.of(dataset, stride, warmup)).scenes]
-    if not trials:
+    cases = [case for stride in strides if (case := EvalCase.of(dataset, stride, warmup)).recordings]
+    if not cases:
         raise InputError(
             f"{dataset.title}: no scene has the {warmup * min(strides) + 1} frames "
             f"that a prediction at stride {min(strides)} needs."
         )
-    return trials
+    return cases
+
+
+def warmup_batches(dataset: Dataset, cases: Sequence[EvalCase]) -> list[Batch]:
+    """The frames that the model is given in each case. Posing a mesh once for all cases saves most of the time."""
+    scenes: dict[EvalCase, list[Scene]] = {case: [] for case in cases}
+    for recording, orders in zip(dataset.recordings, dataset.point_orders, strict=True):
+        if not (own := [case for case in cases if recording in case.recordings]):
+            continue
+        frames = [step * case.stride for case in own for step in range(case.warmup)]
+        meshes = [dataset.meshes[shape] for shape in recording.shape]
+        points = [recording.world_points(body, mesh, frames) for body, mesh in enumerate(meshes)]
+        solids = [solid_of_mesh(mesh).scaled(size) for mesh, size in zip(meshes, recording.size, strict=True)]
+        positions = recording.positions[frames].astype(np.float64)
+        rotations = rotation_matrix(recording.quaternions[frames])
+        properties, at = recording.properties, slice(0, 0)
+        for case in own:
+            at = slice(at.stop, at.stop + case.warmup)
+            # Not through `make_body`: posed meshes are rigid already, and it refuses anchors that training accepts.
+            bodies = (
+                Body(xyz[at], xyz[at], xyz[0], orders[i], positions[at, i], rotations[at, i], properties[i], solids[i])
+                for i, xyz in enumerate(points)
+            )
+            scenes[case].append(Scene(tuple(bodies), case.stride, recording.frame_rate))
+    return [as_batch(each) for each in scenes.values()]
+
+
+def model_poses(model: Model, batch: Batch, case: EvalCase) -> PoseSequence:
+    trajectory = rollout(model, batch, case.num_steps)
+    return PoseSequence(without_padding(trajectory, "positions"), without_padding(trajectory, "quaternions"))
+
+
+def without_padding(trajectory: Trajectory, key: str) -> Float[np.ndarray, "steps bodies n"]:
+    values = trajectory[key].swapaxes(0, 1)[:, trajectory.valid_obj_mask]
+    if not np.isfinite(values).all():
+        raise Diverged(f"the rollout's {key} are not finite: the weights cannot handle this input.")
+    return values
+
+
+def free_flight(case: EvalCase) -> PoseSequence:
+    """Each body keeps the velocities of the warm-up's last step, and falls under its scene's gravity."""
+    positions, quaternions = (track[: case.warmup] for track in case.truth)
+    gravity = np.repeat([recording.gravity for recording in case.recordings], case.bodies, axis=0)
+    time_step = case.stride / case.recordings[0].frame_rate
+    seconds = time_step * np.arange(1, case.num_steps - case.warmup + 1)[:, None, None]
+    mean, angular = flight.mean_velocities(positions[-2:], quaternions[-2:], time_step)
+    velocity = flight.velocity_after(mean, gravity, time_step / 2)
+    return PoseSequence(
+        np.concatenate([positions, positions[-1] + flight.displacement(velocity, gravity, seconds)]),
+        np.concatenate([quaternions, flight.orientation_after(quaternions[-1], angular, seconds)]),
+    )

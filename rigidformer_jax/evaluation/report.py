@@ -1,22 +1,27 @@
 """Runs the protocol and writes its report."""
 
+import csv
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.errors import InputError, naming
-from rigidformer_jax.evaluation.predictors import check_batch, free_flight, model_poses, warmup_batches
-from rigidformer_jax.evaluation.protocol import STRIDES, EvalCase, Poses, trials_of
-from rigidformer_jax.evaluation.scores import Scorer
-from rigidformer_jax.evaluation.summary import Summary, caveats, summarise, write_scenes
+from rigidformer_jax.evaluation.protocol import (
+    EvalCase,
+    PoseSequence,
+    cases_of,
+    free_flight,
+    model_poses,
+    strides_of,
+    warmup_batches,
+)
+from rigidformer_jax.evaluation.scores import Scorer, Scores, Values
+from rigidformer_jax.evaluation.summary import Summary, caveats, or_none, summarise
 from rigidformer_jax.files import PathLike, atomic
 from rigidformer_jax.networks.model import Model
-from rigidformer_jax.terminal import with_progress
-
-
-def strides_of(model: Model | None) -> list[int]:
-    return sorted(set(STRIDES if model is None else model.strides))
+from rigidformer_jax.terminal import printable, with_progress
 
 
 def evaluate(
@@ -24,12 +29,24 @@ def evaluate(
     dataset: Dataset,
     out: PathLike,
     *,
-    on_rollout: Callable[[Path, EvalCase, Poses], None] | None = None,
+    on_rollout: Callable[[Path, EvalCase, PoseSequence], None] | None = None,
 ) -> Summary:
-    """Scores `model` at every stride it was trained for, or free flight for None.
+    """Scores a model by the benchmark's protocol, at every stride that it was trained for, and writes a report.
 
-    Writes `summary.json`, `scenes.csv` and `errors.png` to the new folder `out`, and returns the summary.
-    `on_rollout` sees each stride's prediction, and may add files to the folder it is given, which becomes `out`.
+    Args:
+        model: what `load` returns, or None to score free flight at strides 1, 5 and 10.
+        dataset: one split, from `open_dataset`.
+        out: a new or empty folder. It gets `summary.json`, `scenes.csv` and `errors.png`, all or none.
+        on_rollout: called for each stride with the folder that becomes `out`, the case, and the predicted
+            `positions` [steps, bodies, 3] in metres and `quaternions` [steps, bodies, 4], w first. It may add files.
+
+    Returns:
+        What `summary.json` holds. `["metrics"]["1"]["100"]` has the means over scenes at stride 1 and frame 100:
+        `position_rmse` and `penetration_depth` in metres, `rotation_rmse_deg` and `rotation_mae_deg` in degrees.
+
+    Raises:
+        InputError: if `out` is taken, the frame rates differ, no scene is long enough, the model refuses a scene, or
+            a rollout is not finite.
     """
     strides = strides_of(model)
     if model is not None and model.frame_rate != dataset.frame_rate:
@@ -37,28 +54,52 @@ def evaluate(
             f"{dataset.title}: its frame rate is {dataset.frame_rate:g} Hz, "
             f"but the weights are for {model.frame_rate:g} Hz."
         )
-    trials = trials_of(dataset, strides)
+    cases = cases_of(dataset, strides)
 
     # Entered before the work, so that a folder which is taken or cannot be written costs no time.
     with atomic(out) as folder:
         folder.mkdir()
         scorer, results = Scorer(dataset.meshes), []
         if model is not None:
-            batches = warmup_batches(dataset, trials)
+            batches = warmup_batches(dataset, cases)
             with naming(dataset.title):
-                for batch, trial in zip(batches, trials, strict=True):
-                    check_batch(model, batch, trial)
-        for index, trial in with_progress(enumerate(trials), "Evaluating strides", total=len(trials)):
-            with naming(f"stride {trial.stride}"):
-                predicted = None if model is None else model_poses(model, batches[index], trial)
+                for batch, case in zip(batches, cases, strict=True):
+                    case.check(model, batch)
+        for index, case in with_progress(enumerate(cases), "Evaluating strides", total=len(cases)):
+            with naming(f"stride {case.stride}"):
+                predicted = None if model is None else model_poses(model, batches[index], case)
             if on_rollout is not None:
-                on_rollout(folder, trial, predicted or free_flight(trial))
-            results.append(scorer.score(trial, predicted))
+                on_rollout(folder, case, predicted or free_flight(case))
+            results.append(scorer.score(case, predicted))
 
-        from rigidformer_jax.evaluation.plot import write_plot  # Matplotlib is slow to import.
+        from rigidformer_jax.evaluation.figures import write_plot  # Matplotlib is slow to import.
 
-        summary = summarise(model, dataset, results, list(caveats(dataset, results, strides, scorer.solids)))
+        summary = summarise(model, dataset, results, caveats(dataset, results, strides, scorer.shapes))
         (folder / "summary.json").write_text(json.dumps(summary, indent=1, allow_nan=False) + "\n")
         write_scenes(results, folder / "scenes.csv")
         write_plot(results, summary, folder / "errors.png")
     return summary
+
+
+def write_scenes(results: Sequence[Scores], path: Path) -> None:
+    """A CSV file with a row for each scene, stride and scored frame."""
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerow(["scene", "bodies", "stride", "frame", *_columns(results[0])])
+        for scores in results:
+            case, columns, frames = scores.case, _columns(scores).values(), scores.case.scored_frames
+            for scene, recording in enumerate(case.recordings):
+                for frame in frames:
+                    if (step := frame // case.stride) <= case.last_steps[scene]:
+                        values = (or_none(column[step, scene]) for column in columns)
+                        writer.writerow([_as_text(recording.name), recording.num_bodies, case.stride, frame, *values])
+
+
+def _as_text(name: str) -> str:
+    """Keeps a spreadsheet from running a name as a formula, even one that ends a cell at a semicolon."""
+    return re.sub(r"(^|;)(?=[\s\"]*[=+@-])", r"\1'", printable(name))
+
+
+def _columns(scores: Scores) -> dict[str, Values]:
+    groups = {"": scores.model, "free_flight_": scores.free_flight, "truth_": scores.truth}
+    return {prefix + name: values for prefix, group in groups.items() for name, values in group.items()}

@@ -1,32 +1,60 @@
-"""The numbers of a report: `summary.json`, and the table of single scenes."""
+"""The numbers of a report, as `summary.json` holds them, beside the published ones."""
 
-import csv
 import hashlib
 import json
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TypedDict
 
 import numpy as np
 
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.engines.recording import Environment
+from rigidformer_jax.evaluation.penetration import CollisionShape
 from rigidformer_jax.evaluation.protocol import WARMUP
-from rigidformer_jax.evaluation.published import published_for
 from rigidformer_jax.evaluation.scores import Scores, Values, mean_over_scenes
-from rigidformer_jax.evaluation.solids import Solid
 from rigidformer_jax.networks.model import Model, settings_of
-from rigidformer_jax.terminal import printable
 
 FORMAT_VERSION = 1
 FREE_FLIGHT = "free-flight"
 
-Summary = dict[str, Any]
+# From the README of the author's release (Dou et al., arXiv 2605.09196).
+# By dataset, stride and frame: position RMSE in metres, and rotation RMSE in degrees.
+_PUBLISHED = {
+    "movi_a": {
+        1: {50: (0.040, 4.81), 75: (0.086, 10.64), 100: (0.145, 17.57)},
+        5: {50: (0.029, 2.94), 75: (0.068, 7.76), 100: (0.120, 13.76)},
+        10: {50: (0.016, 1.43), 100: (0.092, 11.26)},
+    },
+    "movi_b": {
+        1: {50: (0.030, 3.29), 75: (0.061, 7.16), 100: (0.108, 12.65)},
+        5: {50: (0.020, 2.71), 75: (0.048, 6.32), 100: (0.090, 11.52)},
+        10: {50: (0.012, 1.22), 100: (0.071, 8.74)},
+    },
+    "movi_sphere": {
+        1: {50: (0.022, 2.93), 75: (0.045, 6.28), 100: (0.078, 10.74)},
+        5: {50: (0.017, 2.02), 75: (0.040, 4.83), 100: (0.073, 8.85)},
+        10: {50: (0.010, 0.88), 100: (0.062, 6.58)},
+    },
+}
 
 
-def summarise(model: Model | None, dataset: Dataset, results: Sequence[Scores], notes: Sequence[str]) -> Summary:
-    """Strides and frames are strings, as JSON has them. What was not measured is None."""
+Cell = dict[str, float | None]  # by metric; None where it was not measured
+Cells = dict[str, dict[str, Cell]]  # by stride and frame, which are strings, as JSON has them
+
+
+class Summary(TypedDict):
+    format_version: int
+    weights: dict[str, str | None]
+    data: dict[str, str | float]
+    warmup_frames: int
+    metrics: Cells
+    free_flight: Cells
+    truth: Cells
+    published: Cells
+    notes: list[str]
+
+
+def summarise(model: Model | None, dataset: Dataset, results: Sequence[Scores], notes: Iterable[str]) -> Summary:
     return {
         "format_version": FORMAT_VERSION,
         "weights": {"source": FREE_FLIGHT, "sha256": None} if model is None else about_weights(model),
@@ -38,19 +66,16 @@ def summarise(model: Model | None, dataset: Dataset, results: Sequence[Scores], 
             "frame_rate": float(dataset.frame_rate),
             "sha256": dataset.fingerprint,
         },
-        "warmup_frames": results[0].trial.warmup,
-        "metrics": {str(scores.trial.stride): _cells(scores, scores.model) for scores in results},
-        "free_flight": {str(scores.trial.stride): _cells(scores, scores.free_flight) for scores in results},
-        "truth": {str(scores.trial.stride): _cells(scores, scores.truth) for scores in results},
-        "published": {
-            str(stride): {str(frame): cell for frame, cell in row.items()}
-            for stride, row in published_for(dataset).items()
-        },
+        "warmup_frames": results[0].case.warmup,
+        "metrics": {str(scores.case.stride): _cells(scores, scores.model) for scores in results},
+        "free_flight": {str(scores.case.stride): _cells(scores, scores.free_flight) for scores in results},
+        "truth": {str(scores.case.stride): _cells(scores, scores.truth) for scores in results},
+        "published": published_for(dataset),
         "notes": list(notes),
     }
 
 
-def about_weights(model: Model) -> dict[str, Any]:
+def about_weights(model: Model) -> dict[str, str | None]:
     # Of the content and not of a file, so that a run folder and its export have the same hash.
     digest = hashlib.sha256(json.dumps(settings_of(model.network), sort_keys=True).encode())
     for name, tensor in sorted(model.network.tensors().items()):
@@ -59,26 +84,26 @@ def about_weights(model: Model) -> dict[str, Any]:
     return {"source": model.source, "sha256": digest.hexdigest(), "precision": model.precision}
 
 
-def _cells(scores: Scores, values: Mapping[str, Values]) -> dict[str, dict[str, float | None]]:
+def _cells(scores: Scores, values: Mapping[str, Values]) -> dict[str, Cell]:
     cells = {}
-    for frame in scores.trial.scored_frames:
-        entry = frame // scores.trial.stride
-        cell = {name: _number(mean_over_scenes(each[entry])) for name, each in values.items()}
+    for frame in scores.case.scored_frames:
+        step = frame // scores.case.stride
+        cell = {name: or_none(mean_over_scenes(each[step])) for name, each in values.items()}
         if "penetration_depth" in values:
-            cell["penetration_depth_max"] = _number(np.fmax.reduce(values["penetration_depth"][entry]))
-        cells[str(frame)] = cell | {"scenes": int((scores.trial.last_entries >= entry).sum())}
+            cell["penetration_depth_max"] = or_none(np.fmax.reduce(values["penetration_depth"][step]))
+        cells[str(frame)] = cell | {"scenes": int((scores.case.last_steps >= step).sum())}
     return cells
 
 
-def _number(value: Any) -> float | None:
+def or_none(value: np.ndarray | float) -> float | None:
     return None if np.isnan(value) else float(value)
 
 
 def caveats(
-    dataset: Dataset, results: Sequence[Scores], strides: Sequence[int], solids: Mapping[str, Solid]
+    dataset: Dataset, results: Sequence[Scores], strides: Sequence[int], shapes: Mapping[str, CollisionShape]
 ) -> Iterator[str]:
     """What a reader must know before comparing these numbers with others."""
-    warmup, scored = results[0].trial.warmup, {scores.trial.stride: len(scores.trial.scenes) for scores in results}
+    warmup, scored = results[0].case.warmup, {each.case.stride: len(each.case.recordings) for each in results}
     if warmup < WARMUP:
         yield f"The scenes are too short for the protocol's {WARMUP} warm-up frames, so {warmup} were given."
     for stride in strides:
@@ -92,9 +117,9 @@ def caveats(
             f"{len(others)} of {len(dataset.recordings)} scenes have another world than the benchmark's, the first "
             f"with {others[0]}. Free flight uses each scene's gravity, but a model is not told of the world."
         )
-    if clouds := sorted(dataset.meshes.keys() - solids.keys()):
+    if clouds := sorted(dataset.meshes.keys() - shapes.keys()):
         yield f"Penetration is not measured for bodies without faces: {', '.join(clouds)}."
-    if shells := sorted(shape for shape, solid in solids.items() if solid.is_open):
+    if shells := sorted(name for name, shape in shapes.items() if shape.is_open):
         yield f"Penetration counts only the surface, and no inside, where a mesh is not closed: {', '.join(shells)}."
     if published_for(dataset):
         yield f"Published: the author's model trained on {dataset.name} (Dou et al., arXiv 2605.09196)."
@@ -102,25 +127,11 @@ def caveats(
         yield "No published figures are shown, since they hold only for a benchmark's whole test split."
 
 
-def write_scenes(results: Sequence[Scores], path: Path) -> None:
-    """A CSV file with a row for each scene, stride and scored frame."""
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
-        writer.writerow(["scene", "bodies", "stride", "frame", *_columns(results[0])])
-        for scores in results:
-            trial, columns, frames = scores.trial, _columns(scores).values(), scores.trial.scored_frames
-            for scene, recording in enumerate(trial.recordings):
-                for frame in frames:
-                    if (entry := frame // trial.stride) <= trial.last_entries[scene]:
-                        values = (_number(column[entry, scene]) for column in columns)
-                        writer.writerow([_as_text(recording.name), recording.num_bodies, trial.stride, frame, *values])
-
-
-def _as_text(name: str) -> str:
-    """Keeps a spreadsheet from running a name as a formula, even one that ends a cell at a semicolon."""
-    return re.sub(r"(^|;)(?=[\s\"]*[=+@-])", r"\1'", printable(name))
-
-
-def _columns(scores: Scores) -> dict[str, Values]:
-    groups = {"": scores.model, "free_flight_": scores.free_flight, "truth_": scores.truth}
-    return {prefix + name: values for prefix, group in groups.items() for name, values in group.items()}
+def published_for(dataset: Dataset) -> Cells:
+    """The author's errors, or none unless these are exactly the scenes that they were taken on."""
+    if not dataset.is_benchmark or dataset.is_subset or dataset.split != "test":
+        return {}
+    return {
+        str(stride): {str(frame): {"position_rmse": m, "rotation_rmse_deg": deg} for frame, (m, deg) in row.items()}
+        for stride, row in _PUBLISHED.get(dataset.name, {}).items()
+    }

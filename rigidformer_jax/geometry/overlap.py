@@ -1,28 +1,115 @@
-"""How bodies of convex parts lie in and on each other, on the host.
+"""How deep convex hulls overlap, and how far one can fall before it lands on another. All on the host.
 
-Two hulls overlap where the hull of their corners' differences holds the origin. That hull is costly, so it is built
-only for the pairs that bounds along a few axes leave in doubt.
+The overlap along any axis is an upper bound on the depth, so a few fixed axes rule out most pairs at little cost.
 """
 
-import contextlib
+import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
 from scipy.spatial import ConvexHull, QhullError
 
+Corners = Float[np.ndarray, "corners 3"]
 Parts = Float[np.ndarray, "parts corners 3"]
 
-# The axes, and the diagonals of a cube's faces and of the cube.
-_AXES = (np.indices((3, 3, 3)).reshape(3, -1) - 1.0)[:, :13]
-_AXES /= np.linalg.norm(_AXES, axis=0)
+# The coordinate axes, and the diagonals of a cube's faces and of the cube.
+AXES = np.array([axis for axis in itertools.product((-1.0, 0.0, 1.0), repeat=3) if axis < (0, 0, 0)])
+AXES /= np.linalg.norm(AXES, axis=1, keepdims=True)
+_NEXT, _AFTER_NEXT = [1, 2, 0], [2, 0, 1]
+_PARALLEL = 1e-9  # below this, two unit vectors count as parallel
+_MOST_EDGES = 512  # trying every separating axis costs the square of the edges; past this many, a search is quicker
+_FACES_PER_ROUND = 64
 _UPRIGHT = 0.01  # a face whose normal is this near the horizontal carries nothing
 _BOXES_AT_ONCE = 64
 _TOUCH = 1e-6  # metres
 
 
+class Convex(NamedTuple):
+    """A convex polyhedron. Directions have unit length."""
+
+    corners: Corners
+    normals: Float[np.ndarray, "faces 3"]
+    edges: Float[np.ndarray, "edges 3"]
+    edge_normals: Float[np.ndarray, "2 edges 3"]  # the normals of each edge's two faces
+
+    @classmethod
+    def of_hull(cls, hull: ConvexHull) -> "Convex":
+        normals = hull.equations[:, :3]
+        # Neighbour k of a triangle lies opposite its corner k.
+        face, corner = np.nonzero(hull.neighbors > np.arange(len(normals))[:, None])
+        edge_normals = np.stack([normals[face], normals[hull.neighbors[face, corner]]])
+        ends = hull.points[hull.simplices[face, (corner + 1) % 3]] - hull.points[hull.simplices[face, (corner + 2) % 3]]
+        is_sharp = np.linalg.norm(edge_normals[0] - edge_normals[1], axis=-1) > _PARALLEL
+        return cls(hull.points[hull.vertices], normals, _unit(ends[is_sharp]), edge_normals[:, is_sharp])
+
+    @classmethod
+    def of_triangle(cls, corners: Float[np.ndarray, "3 3"]) -> "Convex":
+        edges = _unit(corners[_NEXT] - corners)
+        normal = _unit(_cross(edges[:1], edges[1:2]))
+        return cls(corners, normal, edges, np.stack([normal, -normal]).repeat(3, axis=1))
+
+    def placed(self, rotation: Float[np.ndarray, "3 3"], offset: Float[np.ndarray, "3"], scale: float) -> "Convex":
+        corners, normals, edges, edge_normals = (vectors @ rotation.T for vectors in self)
+        return Convex(scale * corners + offset, normals, edges, edge_normals)
+
+
+def overlap_depth(first: Convex, second: Convex, *, beyond: float = 0.0) -> float:
+    """The length of the shortest translation that separates the two, or `beyond` if that is more."""
+    if len(first.edges) + len(second.edges) > _MOST_EDGES:
+        return _expanding_polytope(first.corners, second.corners, beyond)
+    depth = _min_overlap(first, second, np.concatenate([first.normals, second.normals]))
+    if depth <= beyond:
+        return beyond
+    # The direction is a face's normal, or else it is perpendicular to an edge of each. Two edges can only touch if the
+    # normals of each one's two faces point to opposite sides along the other edge, which few pairs do.
+    own_sides, other_sides = first.edge_normals @ second.edges.T > 0, first.edges @ second.edge_normals.mT > 0
+    can_touch = (own_sides[0] != own_sides[1]) & (other_sides[0] != other_sides[1])
+    own, other = np.divmod(np.flatnonzero(can_touch), len(second.edges))
+    axes = _cross(first.edges[own], second.edges[other])
+    lengths = np.sqrt(np.einsum("ij,ij->i", axes, axes))
+    axes = axes[lengths > _PARALLEL] / lengths[lengths > _PARALLEL, None]
+    return max(beyond, min(depth, _min_overlap(first, second, axes)))
+
+
+def _expanding_polytope(first: Corners, second: Corners, beyond: float) -> float:
+    """The depth is the origin's in the Minkowski difference. Grows a hull inside that, nearest faces first."""
+    axes, depth = np.concatenate([np.eye(3), -np.eye(3)]), np.inf
+    known: set[tuple[int, int]] = set()
+    while True:
+        own, other = (axes @ first.T).argmax(axis=1), (axes @ second.T).argmin(axis=1)
+        depth = min(depth, float(np.einsum("ij,ij->i", axes, first[own] - second[other]).min()))
+        # If the nearest face cannot be pushed out, it is a face of the whole difference.
+        if depth <= beyond or (own[0], other[0]) in known:
+            return max(beyond, depth)
+        known.update(zip(own, other, strict=True))
+        own, other = np.resize(np.array(list(known)), (max(4, len(known)), 2)).T
+        # The first few differences may not span a volume. Qhull takes them if there are four and it may joggle.
+        planes = ConvexHull(first[own] - second[other], qhull_options="QJ").equations
+        axes = planes[np.argsort(-planes[:, 3])[:_FACES_PER_ROUND], :3]
+
+
+def _min_overlap(first: Convex, second: Convex, axes: Float[np.ndarray, "axes 3"]) -> float:
+    own, other = first.corners @ axes.T, second.corners @ axes.T
+    return float(interval_overlap(own.min(0), own.max(0), other.min(0), other.max(0)).min(initial=np.inf))
+
+
+def interval_overlap(low: np.ndarray, high: np.ndarray, other_low: np.ndarray, other_high: np.ndarray) -> np.ndarray:
+    """The shortest shift that separates two intervals, which is negative if they are apart. The arrays broadcast."""
+    return np.minimum(high - other_low, other_high - low)
+
+
+def _cross(first: Float[np.ndarray, "n 3"], second: Float[np.ndarray, "n 3"]) -> Float[np.ndarray, "n 3"]:
+    return first[:, _NEXT] * second[:, _AFTER_NEXT] - first[:, _AFTER_NEXT] * second[:, _NEXT]
+
+
+def _unit(vectors: Float[np.ndarray, "n 3"]) -> Float[np.ndarray, "n 3"]:
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+
 def boxes_meet(first: Float[np.ndarray, "... 2 3"], second: Float[np.ndarray, "... 2 3"]) -> Bool[np.ndarray, "..."]:
-    """Boxes are their least and greatest corners."""
+    """Boxes are their lower and upper corners."""
     return np.asarray(((first[..., 0, :] <= second[..., 1, :]) & (second[..., 0, :] <= first[..., 1, :])).all(axis=-1))
 
 
@@ -33,15 +120,21 @@ def pairs_that_meet(boxes: Float[np.ndarray, "n 2 3"]) -> Iterator[tuple[int, in
 
 
 def depth_beyond(first: Parts, second: Parts, least: float) -> float | None:
-    """The shortest move that would separate the deepest pair of parts, if it is longer than `least`."""
-    depths = (-planes[:, 3].max() for planes in _differences(first, second, least))
-    return max((float(depth) for depth in depths if depth > least), default=None)
+    """The shortest translation that would separate the deepest pair of parts, if it is longer than `least`."""
+    depth = least
+    for own, other in _candidates(first, second, least):
+        depth = _expanding_polytope(own, other, depth)
+    return depth if depth > least else None
 
 
 def room_to_fall(upper: Parts, lower: Parts, *, most: float, sunk: float) -> float:
     """How far `upper` can fall, up to `most`, before it lands on `lower`. It may be `sunk` into it already."""
-    for planes in _differences(upper, lower, _TOUCH, fall=most):
-        # After a fall of s they overlap if (0, 0, s) is behind every plane.
+    for own, other in _candidates(upper, lower, _TOUCH, fall=most):
+        try:
+            planes = ConvexHull((np.unique(own, axis=0)[:, None] - np.unique(other, axis=0)).reshape(-1, 3)).equations
+        except QhullError:  # Both are flat, and parallel.
+            continue
+        # After a fall of s they overlap if (0, 0, s) is behind every plane of their Minkowski difference.
         slope, offset = planes[:, 2], planes[:, 3]
         lands, leaves, upright = slope < -_UPRIGHT, slope > _UPRIGHT, np.abs(slope) <= _UPRIGHT
         enter = np.max(-offset[lands] / slope[lands], initial=-np.inf)
@@ -51,13 +144,11 @@ def room_to_fall(upper: Parts, lower: Parts, *, most: float, sunk: float) -> flo
     return most
 
 
-def _differences(first: Parts, second: Parts, least: float, fall: float = 0) -> Iterator[Float[np.ndarray, "planes 4"]]:
-    """The hull's outward planes, for each pair of parts that may overlap by over `least` within a `fall` of `first`."""
-    own, other = first @ _AXES, second @ _AXES
-    bound = np.minimum(own.max(axis=1)[:, None] - other.min(axis=1), other.max(axis=1) - own.min(axis=1)[:, None])
-    for i, j in np.argwhere((bound + fall * np.abs(_AXES[2])).min(axis=-1) > least):
+def _candidates(first: Parts, second: Parts, least: float, fall: float = 0) -> Iterator[tuple[Corners, Corners]]:
+    """The pairs of parts that may overlap by more than `least`, within a `fall` of `first`."""
+    own, other = (first @ AXES.T)[:, None], second @ AXES.T
+    bounds = interval_overlap(own.min(axis=2), own.max(axis=2), other.min(axis=1), other.max(axis=1))
+    for i, j in np.argwhere((bounds + fall * np.abs(AXES[:, 2])).min(axis=-1) > least):
         apart = first[i].mean(axis=0) - second[j].mean(axis=0)
         if (second[j] @ apart).max() - (first[i] @ apart).min() + fall * abs(apart[2]) >= least * np.linalg.norm(apart):
-            differences = np.unique(first[i], axis=0)[:, None] - np.unique(second[j], axis=0)
-            with contextlib.suppress(QhullError):  # Both are flat, and parallel.
-                yield ConvexHull(differences.reshape(-1, 3)).equations
+            yield first[i], second[j]

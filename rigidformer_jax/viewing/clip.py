@@ -78,21 +78,21 @@ class Clip:
         return np.array([[*lower[:2], 0], [*upper[:2], max(upper[2], radii.max())]])
 
     @functools.cached_property
-    def gone(self) -> Bool[np.ndarray, "frames bodies"]:
+    def is_hidden(self) -> Bool[np.ndarray, "frames bodies"]:
         """When a predicted body is under the floor or far outside the bounds, and so cannot be seen."""
         positions = self.prediction.positions.astype(np.float64)
         near = _distance(positions, *self.bounds) <= np.ptp(self.bounds, axis=0).max() / 2
         return ~(near & (positions[..., 2] > -self.radii))
 
-    def whereabouts(self, frame: int) -> str:
-        """Explains the predicted bodies that are gone at a frame. Empty if none is."""
-        gone, positions = self.gone[frame], self.prediction.positions[frame].astype(np.float64)
-        if not gone.any():
+    def out_of_view(self, frame: int) -> str:
+        """Explains the predicted bodies that are hidden at a frame. Empty if none is."""
+        hidden, positions = self.is_hidden[frame], self.prediction.positions[frame].astype(np.float64)
+        if not hidden.any():
             return ""
-        counted = f"{gone.sum()} of {len(gone)} bodies out of view"
+        counted = f"{hidden.sum()} of {len(hidden)} bodies out of view"
         if not np.isfinite(positions).all():
             return f"{counted}, at positions that are not finite"
-        if (positions[gone, 2] <= -self.radii[gone]).all():
+        if (positions[hidden, 2] <= -self.radii[hidden]).all():
             return f"{counted}, under the floor"
         return f"{counted}, up to {np.linalg.norm(positions - self.bounds.mean(axis=0), axis=-1).max():.3g} m away"
 
@@ -107,7 +107,8 @@ def _distance(points: Float[np.ndarray, "*n 3"], lower: np.ndarray, upper: np.nd
     return np.linalg.norm(points - np.clip(points, lower, upper), axis=-1)
 
 
-def sized_shapes(recording: Recording, meshes: Mapping[str, Mesh]) -> tuple[Mesh, ...]:
+def body_meshes(recording: Recording, meshes: Mapping[str, Mesh]) -> tuple[Mesh, ...]:
+    """Each body's mesh, at its size."""
     own = (meshes[shape] for shape in recording.shape)
     return tuple(Mesh(size * mesh.vertices, mesh.faces) for mesh, size in zip(own, recording.size, strict=True))
 

@@ -1,14 +1,19 @@
-"""The viewer: one HTML file that holds viser's player and the whole clip."""
+"""The viewer: one HTML file with the whole clip and viser's player, which orbits, plays and scrubs in a browser."""
 
+import contextlib
 import html
+import io
 import math
+from typing import Literal
 
 import numpy as np
+import viser
 
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import PathLike, atomic
-from rigidformer_jax.viewing.clip import SLOW_MOTION, Clip
-from rigidformer_jax.viewing.player import Layout, player_html
+from rigidformer_jax.viewing.clip import SLOW_MOTION, Clip, Track, colour_of
+
+TruthLayout = Literal["beside", "over"]
 
 FORMAT_VERSION = 1
 # The player replays every pose since the start to scrub backwards, so a longer clip is thinned to this many.
@@ -28,33 +33,37 @@ _HEAD = """<meta http-equiv="Content-Security-Policy"
 .mantine-Notifications-root {{ top: auto !important; bottom: 0 !important; }}
 .mantine-Notification-description {{ display: none; }}
 </style>"""
+_FIELD_OF_VIEW, _ELEVATION, _ASPECT = math.radians(30), math.radians(35), 1.7
+# The player's shadows end 20 units from the camera, so every scene is scaled to be seen from this distance.
+_DISTANCE = 8.0
+_FLOOR_SPACING = 1.05
 
 
-def write_page(path: PathLike, clip: Clip, layout: Layout = "beside") -> None:
+def write_page(path: PathLike, clip: Clip, layout: TruthLayout = "beside") -> None:
     """Writes a new file. The truth stands on a floor of its own, or is drawn over the prediction as a ghost."""
     if layout not in ("beside", "over"):
         raise InputError(f"the layout is {layout!r}, but it must be 'beside' or 'over'.")
     every = math.ceil(clip.num_frames * len(clip.shapes) * len(clip.tracks) / _MOST_POSES)
     title = html.escape(clip.title)
-    legend, loss = html.escape(_legend(clip, layout, every)), html.escape(_loss(clip))
-    caption = f'<header id="caption"><h1>{title}</h1>{legend}<p>{loss}</p></header>'
+    legend, warning = html.escape(_legend(clip, layout, every)), html.escape(_warning(clip))
+    caption = f'<header id="caption"><h1>{title}</h1>{legend}<p>{warning}</p></header>'
     with atomic(path) as scratch:
         # The player's own code may contain any tag, so only the first title and the last body's end are touched.
-        before, _, after = player_html(clip, layout, every=every).rpartition("</body>")
+        before, _, after = _player_html(clip, layout, every=every).rpartition("</body>")
         before = before.replace("<title>Viser</title>", _HEAD.format(version=FORMAT_VERSION, title=title), 1)
         scratch.write_text(f"{before}{caption}</body>{after}", encoding="utf-8", errors="replace")
 
 
-def _loss(clip: Clip) -> str:
+def _warning(clip: Clip) -> str:
     """Says why the prediction's floor empties, if it does."""
-    counts = clip.gone.sum(axis=1)
+    counts = clip.is_hidden.sum(axis=1)
     if not counts.any():
         return ""
     first, worst = np.flatnonzero(counts)[0], np.flatnonzero(counts == counts.max())[-1]
-    return f"{clip.prediction.label} leaves the picture at frame {first}. At frame {worst}: {clip.whereabouts(worst)}."
+    return f"{clip.prediction.label} leaves the picture at frame {first}. At frame {worst}: {clip.out_of_view(worst)}."
 
 
-def _legend(clip: Clip, layout: Layout, every: int) -> str:
+def _legend(clip: Clip, layout: TruthLayout, every: int) -> str:
     sentences = [f"{clip.prediction.label} is given {clip.warmup_frames} frames, and then runs free."]
     if clip.truth is not None and layout == "over":
         sentences.append(f"Ghosts: {clip.truth.label}.")
@@ -62,3 +71,100 @@ def _legend(clip: Clip, layout: Layout, every: int) -> str:
     if every > 1:
         sentences.append(f"One frame in {every} is shown.")
     return " ".join([*sentences, "Drag to orbit, scroll to zoom."])
+
+
+def _player_html(clip: Clip, layout: TruthLayout, *, every: int) -> str:
+    """A whole page that plays one frame in `every`."""
+    # viser records only through a running server, which announces its start and its end.
+    with contextlib.redirect_stdout(io.StringIO()):
+        server = viser.ViserServer(host="127.0.0.1", port=0, verbose=False)
+        try:
+            scene = _ViserScene(server, clip, layout)
+            recording = server.get_scene_serializer()
+            for frame in sorted({*range(0, clip.num_frames, every), clip.num_frames - 1}):
+                scene.show(frame)
+                recording.insert_sleep(every / clip.frames_per_second)
+            return recording.as_html()
+        finally:
+            server.stop()
+
+
+class _ViserScene:
+    def __init__(self, server: viser.ViserServer, clip: Clip, layout: TruthLayout) -> None:
+        self._scene, self._clip = server.scene, clip
+        # An even number of squares, since the grid has a line through its middle.
+        width, depth = 2 * clip.tile * np.ceil(np.ptp(clip.bounds, axis=0)[:2] / (2 * clip.tile))
+        spacing = _FLOOR_SPACING * width if layout == "beside" and clip.truth is not None else 0.0
+        self._scale = _aim(server.initial_camera, width + spacing, depth, clip.bounds[1, 2])
+        self._light()
+        self._bodies: list[tuple[Track, list[viser.SceneNodeHandle]]] = []
+        for side, track in zip((-0.5, 0.5), clip.tracks, strict=False):
+            name = "/truth" if track is clip.truth else "/prediction"
+            self._scene.add_frame(name, show_axes=False, position=(self._scale * side * spacing, 0, 0))
+            is_ghost = layout == "over" and track is clip.truth
+            if not is_ghost:
+                self._add_floor(name, track.label, self._scale * width, self._scale * depth)
+            handles = [self._add_body(f"{name}/body {body}", body, is_ghost) for body in range(len(clip.shapes))]
+            self._bodies.append((track, handles))
+        self.show(0)
+
+    def show(self, frame: int) -> None:
+        middle = self._clip.bounds.mean(axis=0) * [1, 1, 0]
+        for track, handles in self._bodies:
+            for body, handle in enumerate(handles):
+                handle.visible = frame < len(track.positions)
+                if handle.visible:
+                    handle.position = self._scale * (track.positions[frame, body] - middle)
+                    handle.wxyz = track.quaternions[frame, body]
+
+    def _light(self) -> None:
+        # Without a GPU, the default environment map keeps the picture faded out for many seconds.
+        self._scene.configure_environment_map(None)
+        self._scene.configure_default_lights(False)
+        self._scene.add_light_ambient("/lights/sky", intensity=1.1)
+        self._scene.add_light_directional("/lights/sun", intensity=2.4, cast_shadow=True, position=(-4, -3, 9))
+
+    def _add_floor(self, parent: str, label: str, width: float, depth: float) -> None:
+        self._scene.add_grid(
+            f"{parent}/floor",
+            width,
+            depth,
+            cell_size=self._scale * self._clip.tile,
+            cell_color=(170, 178, 192),
+            section_thickness=0,
+            plane_color=(232, 236, 243),
+            plane_opacity=1.0,
+            shadow_opacity=0.25,
+        )
+        front = (0, -0.54 * depth, 0)
+        self._scene.add_label(f"{parent}/label", label, position=front, anchor="top-center", font_screen_scale=1.6)
+
+    def _add_body(self, name: str, body: int, is_ghost: bool) -> viser.SceneNodeHandle:
+        shape, colour = self._clip.shapes[body], colour_of(body)
+        vertices = (self._scale * shape.vertices).astype(np.float32)
+        if len(shape.faces):
+            return self._scene.add_mesh_simple(
+                name,
+                vertices,
+                shape.faces,
+                color=colour,
+                opacity=0.3 if is_ghost else None,
+                flat_shading=True,
+                side="double",
+                cast_shadow=not is_ghost,
+                receive_shadow=False,
+            )
+        shade = (np.array(colour) + (255 - np.array(colour)) * 0.65 * is_ghost).astype(np.uint8)
+        size = 0.6 * self._scale * self._clip.radii[body] / math.sqrt(max(len(vertices), 64))
+        return self._scene.add_point_cloud(name, vertices, shade, point_size=size, point_shape="circle")
+
+
+def _aim(camera: viser.InitialCameraConfig, width: float, depth: float, height: float) -> float:
+    """Points the camera at a box that stands on the origin. Returns the scale at which it fills a usual window."""
+    target = np.array([0, 0, 0.2 * height])
+    back = np.array([0, -math.cos(_ELEVATION), math.sin(_ELEVATION)])
+    corners = np.array([(width / 2, y, z) for y in (-depth / 2, depth / 2) for z in (0, height)]) - target
+    aside = np.maximum(corners[:, 0] / _ASPECT, np.abs(corners @ np.cross(back, [1, 0, 0])))
+    scale = _DISTANCE / float((corners @ back + aside / math.tan(_FIELD_OF_VIEW / 2)).max())
+    camera.look_at, camera.position, camera.fov = scale * target, scale * target + _DISTANCE * back, _FIELD_OF_VIEW
+    return scale

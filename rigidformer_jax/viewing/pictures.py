@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from rigidformer_jax.errors import require
 from rigidformer_jax.viewing.clip import SLOW_MOTION, Clip
-from rigidformer_jax.viewing.studio import BACKGROUND, Renderer
+from rigidformer_jax.viewing.renderer import BACKGROUND, Renderer
 
 # The whole picture's sides are multiples of 16, the size of a video encoder's blocks.
 _PANEL_WIDTH, _PANEL_HEIGHT, _HEADER, _FOOTER = 640, 416, 48, 48
@@ -19,7 +19,7 @@ _WARNING = (179, 64, 0)
 
 class Pictures:
     def __init__(self, clip: Clip) -> None:
-        self.clip, self._studio = clip, Renderer(clip, _PANEL_WIDTH, _PANEL_HEIGHT)
+        self.clip, self._renderer = clip, Renderer(clip, _PANEL_WIDTH, _PANEL_HEIGHT)
         self.size = (len(clip.tracks) * _PANEL_WIDTH, _HEADER + _PANEL_HEIGHT + _FOOTER)
         fonts = Path(matplotlib.get_data_path(), "fonts", "ttf")
         self._bold = ImageFont.truetype(fonts / "DejaVuSans-Bold.ttf", 22)
@@ -30,10 +30,10 @@ class Pictures:
         pen = ImageDraw.Draw(picture)
         for index, track in enumerate(clip.tracks):
             left = index * _PANEL_WIDTH
-            picture.paste(self._studio.draw(track, frame), (left, _HEADER))
+            picture.paste(self._renderer.draw(track, frame), (left, _HEADER))
             pen.text((left + _MARGIN, 36), track.label, _INK, self._bold, anchor="ls")
             if track is clip.prediction:
-                pen.text((left + _MARGIN, 62), clip.whereabouts(frame), _WARNING, self._plain, anchor="ls")
+                pen.text((left + _MARGIN, 62), clip.out_of_view(frame), _WARNING, self._plain, anchor="ls")
             if index:
                 pen.line([(left, 16), (left, _HEADER + _PANEL_HEIGHT)], _RULE, width=2)
         is_given = frame < clip.warmup_frames

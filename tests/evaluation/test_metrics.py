@@ -5,9 +5,8 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.engines.recording import Recording
-from rigidformer_jax.evaluation.metrics import angle_between
-from rigidformer_jax.evaluation.protocol import FRAMES, EvalCase, Poses
-from rigidformer_jax.evaluation.scores import Scorer
+from rigidformer_jax.evaluation.protocol import FRAMES, EvalCase, PoseSequence
+from rigidformer_jax.evaluation.scores import Scorer, angle_between
 from rigidformer_jax.evaluation.summary import summarise
 from tests.golden import arrays
 
@@ -43,7 +42,7 @@ def test_errors_are_the_authors(dataset_of, row, stride):
         track(np.concatenate([golden[f"scene{i}_pred_{key}"] for i in range(3)], axis=1), golden["checkpoints"])
         for key in ("position", "quaternion")
     )
-    scores = Scorer({}).score(EvalCase.of(dataset, stride), Poses(*(each[:401:stride] for each in predicted)))
+    scores = Scorer({}).score(EvalCase.of(dataset, stride), PoseSequence(*(each[:401:stride] for each in predicted)))
     cells = summarise(None, dataset, [scores], [])["metrics"][str(stride)]
 
     assert list(cells) == [str(frame) for frame in golden["checkpoints"][golden["evaluated"][row]]]
@@ -58,6 +57,6 @@ def test_errors_are_the_authors(dataset_of, row, stride):
 @given(st.integers(0, 999), st.floats(0, 180), st.sampled_from([-1.02, -1, 0.98, 1]))
 def test_the_angle_ignores_a_quaternions_sign_and_length(seed, degrees, factor):
     start, axis = Rotation.random(rng=seed), Rotation.random(rng=seed + 1).apply([1, 0, 0])
-    turned = Rotation.from_rotvec(degrees * axis, degrees=True) * start
-    angle = angle_between(factor * start.as_quat(scalar_first=True), turned.as_quat(scalar_first=True))
+    rotated = Rotation.from_rotvec(degrees * axis, degrees=True) * start
+    angle = angle_between(factor * start.as_quat(scalar_first=True), rotated.as_quat(scalar_first=True))
     assert angle == pytest.approx(degrees, abs=1e-9)

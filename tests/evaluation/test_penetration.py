@@ -10,10 +10,8 @@ from scipy.spatial import ConvexHull
 from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.engines import primitives
-from rigidformer_jax.evaluation.concave import ClosedSurface
-from rigidformer_jax.evaluation.penetration import scene_penetration
-from rigidformer_jax.evaluation.protocol import Poses
-from rigidformer_jax.evaluation.solids import Solid
+from rigidformer_jax.evaluation.penetration import ClosedSurface, CollisionShape, scene_penetration
+from rigidformer_jax.evaluation.protocol import PoseSequence
 from rigidformer_jax.geometry.mesh import Mesh, read_mesh
 from tests.recordings import falling
 
@@ -51,10 +49,10 @@ def depth(meshes, positions, degrees=None, size=None):
     count = len(meshes)
     recording = falling(0, shape=[str(index) for index in range(count)])
     recording = dataclasses.replace(recording, size=np.ones(count) if size is None else np.array(size, float))
-    turns = Rotation.from_rotvec(np.zeros((count, 3)) if degrees is None else degrees, degrees=True)
-    poses = Poses(np.array([positions], float), turns.as_quat(scalar_first=True)[None])
-    solids = {str(index): Solid(mesh) for index, mesh in enumerate(meshes) if len(mesh.faces)}
-    return scene_penetration(recording, solids, poses)[0]
+    rotations = Rotation.from_rotvec(np.zeros((count, 3)) if degrees is None else degrees, degrees=True)
+    poses = PoseSequence(np.array([positions], float), rotations.as_quat(scalar_first=True)[None])
+    shapes = {str(index): CollisionShape(mesh) for index, mesh in enumerate(meshes) if len(mesh.faces)}
+    return scene_penetration(recording, shapes, poses)[0]
 
 
 def by_minkowski(first, second):
@@ -100,15 +98,15 @@ def test_a_body_wholly_inside_another():
 
 def test_linked_rings_do_not_touch_until_they_are_pulled():
     torus = trimesh.creation.torus(1, 0.2, major_sections=32, minor_sections=8)
-    rings, turns = [Mesh(torus.vertices, torus.faces)] * 2, [(0, 0, 0), (90, 0, 0)]
-    assert depth(rings, [(0, 0, 0), (1, 0, 0)], turns) == 0
+    rings, rotations = [Mesh(torus.vertices, torus.faces)] * 2, [(0, 0, 0), (90, 0, 0)]
+    assert depth(rings, [(0, 0, 0), (1, 0, 0)], rotations) == 0
     # The tubes overlap by 0.1, and the nearest face of an octagonal tube is 22.5 degrees off that direction.
-    assert depth(rings, [(0, 0, 0), (1.7, 0, 0)], turns) == pytest.approx(0.1 * np.cos(np.pi / 8), rel=0.01)
+    assert depth(rings, [(0, 0, 0), (1.7, 0, 0)], rotations) == pytest.approx(0.1 * np.cos(np.pi / 8), rel=0.01)
 
 
 def test_a_box_without_a_lid_is_hollow():
     cup = Mesh(CUBE.vertices, CUBE.faces[(CUBE.vertices[CUBE.faces, 2] < 0.5).any(axis=1)])
-    assert Solid(cup).is_open
+    assert CollisionShape(cup).is_open
     assert depth([cup, CUBE], [(0, 0, 0), (0, 0, 0)], size=[1, 0.5]) == 0
     assert depth([cup, CUBE], [(0, 0, 0), (0, 0, -0.3)], size=[1, 0.5]) == pytest.approx(0.05)
 
@@ -135,8 +133,8 @@ def test_the_deepest_pair_of_parts_is_found(seed):
     random = np.random.default_rng(seed)
     bodies = [[hull(random.normal(random.normal(size=3), 0.4, (9, 3))) for _ in range(3)] for _ in range(3)]
     positions, degrees = random.normal(size=(3, 3)), random.normal(0, 90, (3, 3))
-    size, turns = random.uniform(0.5, 2, 3), Rotation.from_rotvec(degrees, degrees=True)
-    posed = [[positions[i] + size[i] * turns[i].apply(part.vertices) for part in bodies[i]] for i in range(3)]
+    size, rotations = random.uniform(0.5, 2, 3), Rotation.from_rotvec(degrees, degrees=True)
+    posed = [[positions[i] + size[i] * rotations[i].apply(part.vertices) for part in bodies[i]] for i in range(3)]
     expected = max(by_minkowski(a, b) for pair in itertools.combinations(posed, 2) for a, b in itertools.product(*pair))
     assert depth([joined(*parts) for parts in bodies], positions, degrees, size) == pytest.approx(expected, abs=1e-9)
 
@@ -160,5 +158,5 @@ def test_depth_inside_a_concave_surface(seed):
 
 @pytest.mark.parametrize(("shape", "parts"), [("cube", 1), ("torus", 12), ("sponge", 76), ("torus_knot", 31)])
 def test_benchmark_meshes_fall_into_their_convex_parts(reference_data, shape, parts):
-    solid = Solid(read_mesh(reference_data / "kubasic" / shape / "collision_geometry.obj"))
-    assert (len(solid.hulls), len(solid.triangles)) == (parts, 0)
+    mesh = CollisionShape(read_mesh(reference_data / "kubasic" / shape / "collision_geometry.obj"))
+    assert (len(mesh.hulls), len(mesh.triangles)) == (parts, 0)

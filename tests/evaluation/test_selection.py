@@ -8,10 +8,9 @@ import pytest
 import rigidformer_jax as rf
 from rigidformer_jax.dynamics.rollout import rollout
 from rigidformer_jax.errors import InputError
-from rigidformer_jax.evaluation import selection
-from rigidformer_jax.evaluation.predictors import warmup_batches
-from rigidformer_jax.evaluation.protocol import EvalCase
-from rigidformer_jax.evaluation.selection import check_scenes, selection_score
+from rigidformer_jax.evaluation import scores
+from rigidformer_jax.evaluation.protocol import EvalCase, warmup_batches
+from rigidformer_jax.evaluation.scores import check_scenes, selection_score
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.networks.model import Model
 from rigidformer_jax.scene.checks import is_collinear
@@ -83,5 +82,5 @@ def test_collinear_anchors_do_not_stop_training(small_model, dataset_of):
 def test_scenes_are_prepared_once(small_model, dataset_of, monkeypatch):
     dataset = dataset_of(falling(1))
     first = selection_score(small_model, dataset)
-    monkeypatch.delattr(selection, "warmup_batches")
+    monkeypatch.delattr(scores, "warmup_batches")
     assert selection_score(small_model, dataset) == first

@@ -51,7 +51,7 @@ def test_the_page_in_a_browser(tmp_path):
     urls = {params["request"]["url"] for method, params in events if method == "Network.requestWillBeSent"}
     assert {url for url in urls if not url.startswith(("data:", "blob:"))} == {path.as_uri()}
     assert not [params for method, params in events if method.endswith(("exceptionThrown", "webSocketCreated"))]
-    assert not [params for method, params in events if params.get("entry", {}).get("level") == "error"]
+    assert not [params for method, params in events if params.get("step", {}).get("level") == "error"]
 
 
 def test_the_truth_over_the_prediction_is_a_ghost_that_leaves_when_it_ends(tmp_path):
@@ -83,7 +83,7 @@ def test_a_long_clip_is_thinned_and_says_so(tmp_path, monkeypatch):
 )
 def test_a_prediction_that_leaves_is_explained_and_does_not_shrink_the_rest(tmp_path, has_truth, place, words):
     clip = small_clip() if has_truth else dataclasses.replace(small_clip(), truth=None)
-    assert not clip.gone.any()
+    assert not clip.is_hidden.any()
     positions = clip.prediction.positions.copy()
     positions[3:, 0] = place
     lost = dataclasses.replace(clip, prediction=clip.prediction._replace(positions=positions))

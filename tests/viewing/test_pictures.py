@@ -7,7 +7,7 @@ import pytest
 
 from rigidformer_jax.errors import InputError, install_line
 from rigidformer_jax.viewing.pictures import Pictures, write_video
-from rigidformer_jax.viewing.raster import Camera, nearest_triangles
+from rigidformer_jax.viewing.renderer import Camera, nearest_triangles
 from tests.viewing.clips import small_clip, where
 
 

@@ -1,13 +1,14 @@
-"""`prepare`: downloads or simulates a dataset, and downloads the official weights."""
+"""The commands that make a dataset: `prepare` and `import`."""
 
 import argparse
 from pathlib import Path
 
+from rigidformer_jax.data.splits import SPLITS
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.terminal import say
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def prepare_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dataset", required=True, choices=("movi_sphere", "movi_a", "movi_b", "varied"))
     parser.add_argument(
         "--source",
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, default=Path("data"), metavar="DIR", help="the folder (default: data)")
 
 
-def run(args: argparse.Namespace) -> None:
+def run_prepare(args: argparse.Namespace) -> None:
     from rigidformer_jax.data.manifest import Manifest
     from rigidformer_jax.data.sources.hub import fetch_weights
     from rigidformer_jax.engines import varied
@@ -62,3 +63,43 @@ def _prepare_data(args: argparse.Namespace) -> None:
         download_dataset(args.dataset, args.out, limit_per_split=limit, local_files_only=args.local_files_only)
     except UnavailableError as error:
         raise InputError(f"{error}\n\n{offline_advice(args.dataset, limit)}") from None
+
+
+def import_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "inputs",
+        nargs="+",
+        type=Path,
+        metavar="INPUT",
+        help="an .npz recording, Kubric's metadata.json (or .json.gz), or a folder to search for them",
+    )
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the dataset's folder")
+    parser.add_argument(
+        "--meshes",
+        type=Path,
+        metavar="DIR",
+        help="holds SHAPE.obj, .stl, .ply or .glb, or SHAPE/collision_geometry.obj (default: the inputs' folder)",
+    )
+    parser.add_argument("--dataset", default="imported", metavar="NAME", help="its name (default: imported)")
+    parser.add_argument(
+        "--split",
+        choices=SPLITS,
+        help="put every scene into this split. By default, folders named after the splits decide; "
+        "without those, the scenes are divided 80/10/10 in the order of their names",
+    )
+    parser.add_argument(
+        "--quaternions",
+        choices=("wxyz", "xyzw"),
+        default="wxyz",
+        help="their order in the files (default: wxyz, as in Kubric; PyBullet and SciPy have xyzw)",
+    )
+
+
+def run_import(args: argparse.Namespace) -> None:
+    from rigidformer_jax.data.importing.importer import import_dataset
+    from rigidformer_jax.data.manifest import Manifest
+
+    import_dataset(
+        args.inputs, args.out, meshes=args.meshes, name=args.dataset, split=args.split, quaternions=args.quaternions
+    )
+    say(Manifest.read(args.out).describe(args.dataset))

@@ -1,0 +1,199 @@
+"""The commands that roll out a model: `predict`, `evaluate` and `demo`."""
+
+import argparse
+import contextlib
+import itertools
+import os
+import sys
+import webbrowser
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rigidformer_jax.data.splits import SPLITS
+from rigidformer_jax.errors import InputError, naming
+from rigidformer_jax.files import atomic, check_new_file, refuse_existing
+from rigidformer_jax.terminal import notify, say
+
+if TYPE_CHECKING:
+    from rigidformer_jax.demo.scenes import DemoScene
+
+FORMAT_VERSION = 1  # of the file that `predict` writes
+
+
+def _add_weights(parser: argparse.ArgumentParser, *, names: str = "name, such as small") -> None:
+    described = f".safetensors or .pth file, run folder, or {names} (default: compact)"
+    parser.add_argument("--weights", default="compact", help=described)
+    parser.add_argument("--precision", choices=("highest", "high", "bfloat16"), default="high")
+
+
+def _check_needs(args: argparse.Namespace, needed: str, *flags: str) -> None:
+    """Refuses `flags` that are given without the flag which they qualify."""
+    for flag in flags:
+        if not getattr(args, needed) and getattr(args, flag) is not None:
+            raise InputError(f"--{flag.replace('_', '-')} needs --{needed}.")
+
+
+def predict_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("scene", type=Path, help=".npz file with obj_positions, phys_params and skip_step_size")
+    _add_weights(parser)
+    parser.add_argument("--frames", type=int, required=True, help="frames in the result, the file's own included")
+    parser.add_argument("--out", type=Path, required=True, help=".npz file to write")
+    parser.add_argument("--viewer", type=Path, metavar="PAGE", help=".html file to write too, which plays the rollout")
+    parser.add_argument("--viewer-scene", type=int, metavar="N", help="which of the file's scenes (default: 0)")
+
+
+def run_predict(args: argparse.Namespace) -> None:
+    for path in filter(None, (args.out, args.viewer)):
+        check_new_file(path)
+    _check_needs(args, "viewer", "viewer_scene")
+    if args.viewer:
+        data, page = args.out.resolve(), args.viewer.resolve()
+        if page.is_relative_to(data) or data.is_relative_to(page):
+            raise InputError("--out and --viewer must name two separate files.")
+    # Entered before the work, so that a place which cannot be written costs no time.
+    with atomic(args.out) as out, atomic(args.viewer) if args.viewer else contextlib.nullcontext() as viewer:
+        shape = _predict(args, out, viewer)
+    say(f"wrote {args.out}: obj_positions {list(shape)}")
+    if args.viewer:
+        say(f"wrote {args.viewer}")
+
+
+def _predict(args: argparse.Namespace, out: Path, viewer: Path | None) -> tuple[int, ...]:
+    import numpy as np
+
+    from rigidformer_jax.api import load
+    from rigidformer_jax.dynamics.rollout import rollout
+    from rigidformer_jax.dynamics.trajectory import check_points_fit
+    from rigidformer_jax.scene.batch import as_batch
+    from rigidformer_jax.scene.checks import read_npz
+
+    fields = read_npz(args.scene)
+    with naming(args.scene):
+        batch = as_batch(fields)
+        check_points_fit(batch, args.frames)
+        if viewer:
+            from rigidformer_jax.viewing.rollouts import check_scene_number, write_viewer
+
+            check_scene_number(args.viewer_scene or 0, len(batch.scenes))
+    model = load(args.weights, precision=args.precision)
+    with naming(args.scene):
+        trajectory = rollout(model, batch, args.frames)
+    about = {
+        "format_version": FORMAT_VERSION,
+        "warmup_frames": trajectory.warmup_frames,
+        "skip_step_size": [scene.stride for scene in batch.scenes],
+        "frame_rate": model.frame_rate,
+    }
+    with out.open("wb") as file:
+        np.savez(file, allow_pickle=False, **trajectory, **about)  # type: ignore[arg-type]
+    if viewer:
+        write_viewer(viewer, trajectory, scene=args.viewer_scene or 0, title=args.scene.name)
+    return trajectory["obj_positions"].shape
+
+
+def evaluate_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_weights(parser, names="name, such as small or free-flight")
+    parser.add_argument("--data", type=Path, required=True, help="folder that `prepare` or `import` wrote")
+    parser.add_argument("--dataset", help="which dataset, if the folder holds several")
+    parser.add_argument("--split", choices=("validation", "test"), required=True)
+    parser.add_argument("--out", type=Path, required=True, help="new folder for the report")
+    parser.add_argument("--viewer", action="store_true", help="add rollout.html, which plays one scene")
+    viewer = parser.add_argument_group("with --viewer")
+    viewer.add_argument("--viewer-scene", metavar="NAME", help="default: the split's first")
+    viewer.add_argument("--viewer-stride", type=int, metavar="N", help="default: the smallest that is scored")
+    viewer.add_argument("--viewer-layout", choices=("beside", "over"), help="where the truth is (default: beside)")
+
+
+def run_evaluate(args: argparse.Namespace) -> None:
+    from rich.console import Console
+
+    from rigidformer_jax.api import load
+    from rigidformer_jax.data.dataset import open_dataset
+    from rigidformer_jax.evaluation.figures import tables
+    from rigidformer_jax.evaluation.report import evaluate
+    from rigidformer_jax.evaluation.summary import FREE_FLIGHT
+
+    _check_needs(args, "viewer", "viewer_scene", "viewer_stride", "viewer_layout")
+    refuse_existing(args.out)
+    # The data comes first, since the weights may be a long download.
+    dataset = open_dataset(args.data, args.dataset, split=args.split)
+    model = None if args.weights == FREE_FLIGHT else load(args.weights, precision=args.precision)
+    add_page = None
+    if args.viewer:
+        from rigidformer_jax.viewing.evaluations import page_writer
+
+        add_page = page_writer(model, dataset, args.viewer_scene, args.viewer_stride, args.viewer_layout or "beside")
+    Console().print(tables(evaluate(model, dataset, args.out, on_rollout=add_page)))
+    say(f"wrote {args.out}: summary.json, scenes.csv, errors.png{', rollout.html' if args.viewer else ''}")
+
+
+def demo_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--engine", choices=("newton", "pybullet"), help="default: Newton if installed, else PyBullet")
+    _add_weights(parser)
+    parser.add_argument("--out", type=Path, help="new folder (default: outputs/demo, then outputs/demo-2, and so on)")
+    parser.add_argument("--frames", type=int, default=51, help="frames shown, the 4 given ones included (default: 51)")
+    parser.add_argument("--stride", type=int, default=5, help="frames of physics between two shown (default: 5)")
+    parser.add_argument("--device", help="cpu, cuda or cuda:N, for the model and Newton (default: a GPU, if any)")
+    parser.add_argument("--headless", action="store_true", help="do not open the page in a browser")
+    parser.add_argument("--seed", type=int, help="draws the throw (default: 0, or with --data the scene's own start)")
+    parser.add_argument("--data", type=Path, help="start from a scene of the dataset in this folder instead")
+    scene = parser.add_argument_group("with --data")
+    scene.add_argument("--dataset", help="which dataset, if the folder holds several")
+    scene.add_argument("--split", choices=SPLITS, help="default: test")
+    scene.add_argument("--scene", help="the scene's name (default: the split's first)")
+    scene.add_argument("--objects", type=int, nargs="+", metavar="N", help="keep only these bodies, counted from 0")
+
+
+def run_demo(args: argparse.Namespace) -> None:
+    from rigidformer_jax.api import load
+    from rigidformer_jax.demo.comparison import check_comparison, compare, engines_for, on_device
+    from rigidformer_jax.demo.outputs import print_results, write_outputs
+
+    out = args.out or _unused(Path("outputs", "demo"))
+    refuse_existing(out)
+    engines = engines_for(args.engine)
+    scene = _demo_scene(args, has_engine=bool(engines))
+    with on_device(args.device, engines):
+        model = load(args.weights, precision=args.precision)
+        check_comparison(model, scene, engines, frames=args.frames, stride=args.stride)
+        with atomic(out) as folder:
+            folder.mkdir()
+            comparison = compare(model, scene, engines, frames=args.frames, stride=args.stride)
+            write_outputs(folder, comparison, model)
+    print_results(comparison)
+    say(f"wrote {out}: {', '.join(sorted(path.name for path in out.iterdir()))}")
+    page = (out / "rollout.html").absolute().as_uri()
+    say(f"open {page}")
+    if not args.headless and _has_display():
+        webbrowser.open(page)
+
+
+def _has_display() -> bool:
+    """Without one, `webbrowser` would start a text browser in the terminal."""
+    if sys.platform in ("darwin", "win32"):
+        return "SSH_CONNECTION" not in os.environ
+    return bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
+
+
+def _unused(path: Path) -> Path:
+    numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
+    return next(each for each in itertools.chain([path], numbered) if not os.path.lexists(each))
+
+
+def _demo_scene(args: argparse.Namespace, *, has_engine: bool) -> "DemoScene":
+    from rigidformer_jax.data.dataset import open_dataset
+    from rigidformer_jax.demo.comparison import INSTALL
+    from rigidformer_jax.demo.scenes import dataset_scene, recorded_scene, thrown_anew, thrown_scene
+
+    _check_needs(args, "data", "dataset", "split", "scene", "objects")
+    if not has_engine:
+        # The recording that ships is the scene of seed 0.
+        throws = args.seed is not None if args.data else bool(args.seed)
+        if throws or args.objects:
+            raise InputError(f"{'--seed' if throws else '--objects'} needs a physics engine. {INSTALL}")
+        notify(f"No physics engine is installed, so a recorded scene is shown. {INSTALL}")
+    if args.data is not None:
+        dataset = open_dataset(args.data, args.dataset, split=args.split or "test")
+        scene = dataset_scene(dataset, args.scene, args.objects)
+        return scene if args.seed is None else thrown_anew(scene, args.seed)
+    return thrown_scene(args.seed or 0) if has_engine else recorded_scene()
