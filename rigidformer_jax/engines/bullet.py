@@ -1,23 +1,26 @@
-"""A PyBullet world, set up as Kubric sets it up.
+"""Simulates scenes in PyBullet, set up as Kubric sets it up.
 
 Collisions amplify the last bit of any number, so the order of the calls here is part of the benchmark's definition.
 """
 
 import contextlib
 import ctypes
+import math
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Float32
+from jaxtyping import Float
 
-from rigidformer_jax.engines.recording import Environment
+from rigidformer_jax.engines.primitives import convex_parts, slab
+from rigidformer_jax.engines.recording import PROPERTIES, STEP_RATE, TRACKS, Environment, Recording
 from rigidformer_jax.errors import InputError, require
+from rigidformer_jax.geometry.mesh import Mesh, format_obj, joined
 
 _BENCHMARK = Environment()
 # Bullet ignores this inertia, and uses that of the shape's bounding box.
@@ -27,26 +30,37 @@ _URDF = """<robot name="body"><link name="base">
 </link></robot>"""
 
 
-class Motion(NamedTuple):
-    positions: Float32[np.ndarray, "frames bodies 3"]
-    quaternions: Float32[np.ndarray, "frames bodies 4"]  # wxyz
-    velocities: Float32[np.ndarray, "frames bodies 3"]
-    angular_velocities: Float32[np.ndarray, "frames bodies 3"]
-
-
 def import_pybullet() -> ModuleType:
     with _silence():
         return require("pybullet", extra="pybullet")
 
 
-class BulletWorld:
-    """A context manager. Shapes are the bytes of OBJ files, in which each `o` group is one convex part."""
+def simulate(scene: Recording, meshes: Mapping[str, Mesh], frames: int) -> Recording:
+    """`frames` frames at the scene's frame rate. Frame 0 is the scene's own."""
+    frame_rate = int(scene.frame_rate)
+    if frame_rate != scene.frame_rate:
+        raise InputError(f"PyBullet is run at a whole number of frames a second, not {scene.frame_rate:g}.")
+    objs = {shape: format_obj(joined(convex_parts(meshes, shape)), grouped=True) for shape in set(scene.shape)}
+    linear, angular = scene.initial_velocities()
+    step_rate = frame_rate * math.ceil(STEP_RATE / frame_rate)
+    with BulletWorld(objs, floor=format_obj(slab()), step_rate=step_rate, environment=scene.environment) as world:
+        for index, shape in enumerate(scene.shape):
+            body = world.add_body(shape, scene.size[index], *scene.properties[index])
+            world.set_pose(body, scene.positions[0, index], scene.quaternions[0, index])
+            world.set_velocity(body, linear[index], angular[index])
+        result = world.record(scene.name, frames=frames, frame_rate=frame_rate)
+    return scene.with_poses(result.positions, result.quaternions)
 
-    def __init__(self, *, step_rate: int, environment: Environment = _BENCHMARK) -> None:
+
+class BulletWorld:
+    """A context manager. `objs` and `floor` are the bytes of OBJ files, in which each `o` group is one convex part."""
+
+    def __init__(
+        self, objs: Mapping[str, bytes], *, floor: bytes, step_rate: int, environment: Environment = _BENCHMARK
+    ) -> None:
         self._pybullet = import_pybullet()
-        self._step_rate, self._environment = step_rate, environment
-        self._everything: list[int] = []
-        self._bodies: list[int] = []
+        self._objs, self._step_rate, self._environment = objs, step_rate, environment
+        self._bodies: dict[int, tuple[str, float, float, float, float]] = {}  # `add_body`'s arguments, by handle
         with _silence():
             self._client = self._pybullet.connect(self._pybullet.DIRECT)
         self._call(
@@ -61,6 +75,8 @@ class BulletWorld:
             enableFileCaching=False,  # The cache outlives the world, and every file here is read once.
         )
         self._call("setGravity", *environment.gravity)
+        self._floor = self._load(floor, size=2.0, fixed=True)
+        self._change(self._floor, lateralFriction=environment.floor_friction, restitution=environment.floor_restitution)
 
     def __enter__(self) -> "BulletWorld":
         return self
@@ -68,19 +84,13 @@ class BulletWorld:
     def __exit__(self, *exception: object) -> None:
         self._call("disconnect")
 
-    def add_floor(self, obj: bytes) -> None:
-        floor = self._load(obj, size=2.0, fixed=True)
-        self._change(
-            floor, lateralFriction=self._environment.floor_friction, restitution=self._environment.floor_restitution
-        )
-
-    def add_body(self, obj: bytes, *, size: float, mass: float, friction: float, restitution: float) -> int:
-        body = self._load(obj, size=size, fixed=False)
+    def add_body(self, shape: str, size: float, mass: float, friction: float, restitution: float) -> int:
+        body = self._load(self._objs[shape], size=size, fixed=False)
         self._change(body, lateralFriction=friction, mass=mass, restitution=restitution)
-        self._bodies.append(body)
+        self._bodies[body] = shape, size, mass, friction, restitution
         return body
 
-    def place(self, body: int, position: Float[np.ndarray, " 3"], wxyz: Float[np.ndarray, " 4"]) -> None:
+    def set_pose(self, body: int, position: Float[np.ndarray, " 3"], wxyz: Float[np.ndarray, " 4"]) -> None:
         # Kubric sets a pose in three steps. Each read-back passes through a matrix and changes the last bits.
         self._call("resetBasePositionAndOrientation", body, self._pose(body)[0], np.roll(wxyz, -1).tolist())
         for target in ([0.0, 0.0, 0.0], position.tolist()):
@@ -88,27 +98,30 @@ class BulletWorld:
 
     def overlaps(self, body: int) -> bool:
         """Whether `body` touches the floor or another body."""
-        others = (other for other in self._everything if other != body)
+        others = (other for other in (self._floor, *self._bodies) if other != body)
         return any(self._call("getClosestPoints", body, other, distance=0) for other in others)
 
-    def throw(self, body: int, velocity: Float[np.ndarray, " 3"], spin: Float[np.ndarray, " 3"]) -> None:
-        self._call("resetBaseVelocity", body, velocity.tolist(), spin.tolist())
+    def set_velocity(self, body: int, linear: Float[np.ndarray, " 3"], angular: Float[np.ndarray, " 3"]) -> None:
+        self._call("resetBaseVelocity", body, linear.tolist(), angular.tolist())
 
-    def record(self, *, frames: int, frame_rate: int) -> Motion:
-        """Runs the world. Frame 0 is its present state."""
+    def record(self, name: str, *, frames: int, frame_rate: int, seed: int | None = None) -> Recording:
+        """Runs the simulation. Frame 0 is its present state."""
         steps, remainder = divmod(self._step_rate, frame_rate)
         if remainder:
             raise ValueError(f"{self._step_rate} steps a second do not divide into {frame_rate} frames")
-        states = np.empty((frames, len(self._bodies), 13), dtype=np.float32)
+        tracks = {key: np.empty((frames, len(self._bodies), width), np.float32) for key, width in TRACKS.items()}
         with _silence():
             for frame in range(frames):
                 for _ in range(steps if frame else 0):
                     self._call("stepSimulation")
                 for slot, body in enumerate(self._bodies):
                     position, (x, y, z, w) = self._pose(body)
-                    velocity, spin = self._call("getBaseVelocity", body)
-                    states[frame, slot] = (*position, w, x, y, z, *velocity, *spin)
-        return Motion(*(part.copy() for part in np.split(states, [3, 7, 10], axis=-1)))
+                    state = position, (w, x, y, z), *self._call("getBaseVelocity", body)
+                    for track, value in zip(tracks.values(), state, strict=True):
+                        track[frame, slot] = value
+        shape, *properties = zip(*self._bodies.values(), strict=True)
+        columns = tracks | dict(zip(PROPERTIES, np.array(properties), strict=True)) | self._environment._asdict()
+        return Recording(name=name, shape=shape, frame_rate=frame_rate, step_rate=self._step_rate, seed=seed, **columns)
 
     def _load(self, obj: bytes, *, size: float, fixed: bool) -> int:
         with tempfile.TemporaryDirectory() as folder, _silence():
@@ -122,7 +135,6 @@ class BulletWorld:
             except self._pybullet.error:
                 raise InputError("PyBullet cannot load one of the meshes.") from None
         self._change(body, contactProcessingThreshold=0)
-        self._everything.append(body)
         return body
 
     def _change(self, body: int, **dynamics: float) -> None:

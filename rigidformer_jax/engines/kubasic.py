@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.geometry.mesh import Mesh, read_mesh
 
-FLOOR = "dome"
+FLOOR_SHAPE = "dome"
 FOLDER_IN_DATASET = "assets/kubasic"
 MESH_FILE = "collision_geometry.obj"
 WHERE_TO_GET = (
@@ -75,7 +75,7 @@ def path_in_dataset(shape: str) -> str:
 
 def without_floor(meshes: Mapping[str, Mesh]) -> dict[str, Mesh]:
     """The floor is no body, and the official table lists its vertices otherwise than its file does."""
-    return {shape: mesh for shape, mesh in meshes.items() if shape != FLOOR}
+    return {shape: mesh for shape, mesh in meshes.items() if shape != FLOOR_SHAPE}
 
 
 def altered_shapes(objs: Mapping[str, bytes]) -> list[str]:

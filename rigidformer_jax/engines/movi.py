@@ -12,11 +12,10 @@ import numpy as np
 from jaxtyping import Float32
 
 from rigidformer_jax.engines.bullet import BulletWorld
-from rigidformer_jax.engines.kubasic import ASSETS, FLOOR
+from rigidformer_jax.engines.kubasic import ASSETS, FLOOR_SHAPE
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.geometry.quaternions import rotation_matrix
-from rigidformer_jax.scene import environment
 from rigidformer_jax.scene.environment import FRAME_RATE
 
 NUM_FRAMES = 480
@@ -69,54 +68,35 @@ def variant_named(name: str) -> Variant:
 
 def simulate_scene(variant: Variant, objs: Mapping[str, bytes], seed: int) -> Recording:
     """Scene `movi_<seed>`, with its bodies in the order of their creation."""
-    with BulletWorld(step_rate=variant.step_rate) as world:
-        bodies = populate(world, variant, objs, seed)
-        motion = world.record(frames=NUM_FRAMES, frame_rate=FRAME_RATE)
-    return Recording(
-        name=f"movi_{seed}",
-        shape=tuple(body.shape for body in bodies),
-        size=np.array([body.size for body in bodies]),
-        mass=np.array([body.mass for body in bodies]),
-        friction=np.array([body.material.friction for body in bodies]),
-        restitution=np.array([body.material.restitution for body in bodies]),
+    random = np.random.RandomState(seed)
+    random.random_sample(variant.render_draws)
+    with BulletWorld(objs, floor=objs[FLOOR_SHAPE], step_rate=variant.step_rate) as world:
+        bodies = [_add_body(world, random, variant, seed) for _ in range(random.randint(MIN_BODIES, MAX_BODIES + 1))]
+        recording = world.record(f"movi_{seed}", frames=NUM_FRAMES, frame_rate=FRAME_RATE, seed=seed)
+    return dataclasses.replace(
+        recording,
+        size=np.array([body.size for body in bodies]),  # Kubric simulates a float32 size, but records the drawn one.
         material=tuple(body.material.name for body in bodies),
-        frame_rate=FRAME_RATE,
-        seed=seed,
-        step_rate=variant.step_rate,
-        floor_friction=environment.FLOOR.friction,
-        floor_restitution=environment.FLOOR.restitution,
         generator={"objects_set": variant.objects_set, "min_num_objects": MIN_BODIES, "max_num_objects": MAX_BODIES},
-        **motion._asdict(),
     )
 
 
-def populate(world: BulletWorld, variant: Variant, objs: Mapping[str, bytes], seed: int) -> list[BodySpec]:
-    """Puts a scene's start into an empty world. Drawing needs the world, since a pose that overlaps is drawn again."""
-    random = np.random.RandomState(seed)
-    random.random_sample(variant.render_draws)
-    world.add_floor(objs[FLOOR])
-    bodies = []
-    for _ in range(random.randint(MIN_BODIES, MAX_BODIES + 1)):
-        body = _draw_body(random, variant)
-        handle = world.add_body(
-            objs[body.shape],
-            size=float(np.float32(body.size)),
-            mass=body.mass,
-            friction=body.material.friction,
-            restitution=body.material.restitution,
-        )
-        for _ in range(_PLACEMENT_TRIALS):
-            position, wxyz = _draw_pose(random, body)
-            world.place(handle, position, wxyz)
-            if not world.overlaps(handle):
-                break
-        else:
-            raise InputError(f"scene {seed} has no room for a {body.shape}. Its meshes should be about 1 m across.")
-        # Bodies are thrown towards the middle, so that they meet.
-        velocity = random.uniform((-4, -4, 0), (4, 4, 0)) - np.array([position[0], position[1], 0], dtype=np.float64)
-        world.throw(handle, velocity.astype(np.float32), spin=np.zeros(3))
-        bodies.append(body)
-    return bodies
+def _add_body(world: BulletWorld, random: np.random.RandomState, variant: Variant, seed: int) -> BodySpec:
+    """Draws a body, and then poses until one overlaps nothing."""
+    body = _draw_body(random, variant)
+    size, material = float(np.float32(body.size)), body.material
+    handle = world.add_body(body.shape, size, body.mass, material.friction, material.restitution)
+    for _ in range(_PLACEMENT_TRIALS):
+        position, wxyz = _draw_pose(random, body)
+        world.set_pose(handle, position, wxyz)
+        if not world.overlaps(handle):
+            break
+    else:
+        raise InputError(f"scene {seed} has no room for a {body.shape}. Its meshes should be about 1 m across.")
+    # Bodies are thrown towards the middle, so that they meet.
+    velocity = random.uniform((-4, -4, 0), (4, 4, 0)) - np.array([position[0], position[1], 0], dtype=np.float64)
+    world.set_velocity(handle, velocity.astype(np.float32), np.zeros(3))
+    return body
 
 
 def _draw_body(random: np.random.RandomState, variant: Variant) -> BodySpec:
@@ -132,8 +112,8 @@ def _draw_pose(
     random: np.random.RandomState, body: BodySpec
 ) -> tuple[Float32[np.ndarray, " 3"], Float32[np.ndarray, " 4"]]:
     """A uniform rotation, and a position that keeps the body's bounding box inside the spawn region."""
-    share, *turns = random.random_sample(3)
-    radii, angles = np.sqrt([1 - share, share]), 2 * np.pi * np.array(turns)
+    fraction, *phases = random.random_sample(3)
+    radii, angles = np.sqrt([1 - fraction, fraction]), 2 * np.pi * np.array(phases)
     wxyz = np.stack([radii * np.sin(angles), radii * np.cos(angles)], axis=1).ravel().astype(np.float32)
 
     asset = ASSETS[body.shape]

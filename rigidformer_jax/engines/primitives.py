@@ -1,18 +1,21 @@
-"""Our own cube, cylinder, sphere and floor, for scenes like the benchmark's that need no download."""
+"""Convex meshes: our own cube, cylinder, sphere and floor, which need no download, and the parts of any other mesh."""
 
 import itertools
+from collections.abc import Mapping
 
 import numpy as np
 from jaxtyping import Float
-from scipy.spatial import ConvexHull
+from scipy.spatial import ConvexHull, QhullError
 
-from rigidformer_jax.engines.kubasic import FLOOR
+from rigidformer_jax.engines.kubasic import FLOOR_SHAPE
+from rigidformer_jax.errors import InputError
 from rigidformer_jax.geometry.mesh import Mesh, format_obj
+from rigidformer_jax.geometry.solid import part_labels
 
 
 def primitive_objs() -> dict[str, bytes]:
     """OBJ files under KuBasic's names. The bodies fill the unit cube and have about as many vertices as KuBasic's."""
-    meshes = {"cube": cube(), "cylinder": cylinder(), "sphere": sphere(), FLOOR: slab()}
+    meshes = {"cube": cube(), "cylinder": cylinder(), "sphere": sphere(), FLOOR_SHAPE: slab()}
     return {name: format_obj(mesh) for name, mesh in meshes.items()}
 
 
@@ -50,3 +53,13 @@ def convex(points: Float[np.ndarray, "n 3"], *, inflated: Float[np.ndarray, "n 3
     a, b, c = points[hull.simplices].transpose(1, 0, 2)
     inward = (np.cross(b - a, c - a) * hull.equations[:, :3]).sum(axis=1) < 0
     return Mesh(points, np.where(inward[:, None], hull.simplices[:, ::-1], hull.simplices).astype(np.int32))
+
+
+def convex_parts(meshes: Mapping[str, Mesh], shape: str) -> list[Mesh]:
+    """The hulls that collide. They are the parts that the model gets."""
+    mesh = meshes[shape]
+    labels = part_labels(mesh)
+    try:
+        return [convex(mesh.vertices[labels == label]) for label in np.unique(labels[labels >= 0])]
+    except QhullError:
+        raise InputError(f"the shape {shape!r} is flat, or has a flat part, and an engine needs a volume.") from None

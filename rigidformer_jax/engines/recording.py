@@ -2,14 +2,20 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Float32, Float64
+from jaxtyping import Float, Float32, Float64
 
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.geometry.quaternions import rotation_matrix
+from rigidformer_jax.physics.flight import mean_velocities, velocity_after
 from rigidformer_jax.scene.environment import FLOOR, GRAVITY
+
+# A recording's arrays: those with one number for each body, and those with this many for each frame and body.
+PROPERTIES = ("size", "mass", "friction", "restitution")
+TRACKS = {"positions": 3, "quaternions": 4, "velocities": 3, "angular_velocities": 3}
+STEP_RATE = 2400  # the solver steps per second that made the training data
 
 
 class Environment(NamedTuple):
@@ -64,8 +70,24 @@ class Recording:
 
     @property
     def environment(self) -> Environment:
-        """The benchmark's values stand in for those that are not known."""
+        """Gravity and the floor, with the benchmark's values for those that are not known."""
         return Environment(**{key: value for key in Environment._fields if (value := getattr(self, key)) is not None})
+
+    def initial_velocities(self) -> tuple[Float[np.ndarray, "bodies 3"], Float[np.ndarray, "bodies 3"]]:
+        """Linear and angular, at frame 0. A dataset's scene has only poses, so they come from two frames."""
+        if self.velocities is not None and self.angular_velocities is not None:
+            return self.velocities[0], self.angular_velocities[0]
+        seconds = 1 / self.frame_rate
+        linear, angular = mean_velocities(self.positions[:2].astype(np.float64), self.quaternions[:2], seconds)
+        return velocity_after(linear[0], np.array(self.gravity), -seconds / 2), angular[0]
+
+    def with_poses(
+        self, positions: Float[np.ndarray, "frames bodies 3"], quaternions: Float[np.ndarray, "frames bodies 4"]
+    ) -> Self:
+        """The same bodies with another motion."""
+        return dataclasses.replace(
+            self, positions=positions, quaternions=quaternions, velocities=None, angular_velocities=None
+        )
 
     def unscaled_points(self, body: int, mesh: Mesh, frames: Sequence[int]) -> Float32[np.ndarray, "frames n 3"]:
         """The posed vertices without `size`. Their float32 rounding decides the ties of the author's point order."""

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import io
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ from jaxtyping import Float64, Int32
 
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.files import PathLike
-from rigidformer_jax.geometry.shells import shells
+from rigidformer_jax.geometry.shells import pieces, shells
 
 MESH_SUFFIXES = (".obj", ".stl", ".ply", ".glb")
 MAX_MESH_BYTES = 256 * 2**20
@@ -34,7 +34,7 @@ class Mesh:
 
 
 def read_mesh(path: PathLike) -> Mesh:
-    """Reads an OBJ, STL, PLY or GLB file, and tidies it. Nothing is centred, scaled or turned upright."""
+    """Reads an OBJ, STL, PLY or GLB file, and welds its vertices. Nothing is centred, scaled or rotated."""
     path = Path(path)
     suffix = path.suffix.lower()
     with naming(path):
@@ -98,11 +98,11 @@ def parse_obj(content: bytes) -> Mesh:
     return _checked(np.array(vertices), np.array(faces))
 
 
-def format_obj(mesh: Mesh, groups: Iterable[Int32[np.ndarray, "_ 3"]] | None = None) -> bytes:
-    """An OBJ file from which `parse_obj` gets `mesh` back exactly. `groups` divides its faces into `o` groups."""
+def format_obj(mesh: Mesh, *, grouped: bool = False) -> bytes:
+    """An OBJ file from which `parse_obj` gets `mesh` back exactly, or with each connected piece as an `o` group."""
     lines = [f"v {x!r} {y!r} {z!r}\n" for x, y, z in mesh.vertices.tolist()]
-    for number, faces in enumerate([mesh.faces] if groups is None else groups):
-        lines += [] if groups is None else [f"o part_{number}\n"]
+    for number, faces in enumerate(pieces(mesh.faces) if grouped else [mesh.faces]):
+        lines += [f"o part_{number}\n"] if grouped else []
         lines += [f"f {a} {b} {c}\n" for a, b, c in (faces + 1).tolist()]
     return "".join(lines).encode()
 

@@ -11,7 +11,7 @@ Vertices = Float[np.ndarray, "n 3"]
 Faces = Int[np.ndarray, "f 3"]
 
 _SAME = 1e-9  # of the mesh's size: vertices this close are one
-_FLAT = 1e-5  # a shell is flat if its volume is under this share of its area times its width
+_FLAT = 1e-5  # a shell is flat if its volume is under this fraction of its area times its width
 _COPLANAR = 1e-3  # radians
 
 
@@ -39,7 +39,7 @@ def components(first: Int[np.ndarray, " links"], second: Int[np.ndarray, " links
 def _edges(faces: Faces) -> Int[np.ndarray, " corners"]:
     """A number for the edge that leaves each corner. It is the same in both directions."""
     start, end = faces.astype(np.int64), np.roll(faces, -1, axis=1)
-    return (np.minimum(start, end) * (start.max() + 1) + np.maximum(start, end)).ravel()
+    return (np.minimum(start, end) * (start.max(initial=0) + 1) + np.maximum(start, end)).ravel()
 
 
 def _closed_shells(vertices: Vertices, faces: Faces) -> Int[np.ndarray, " f"]:
@@ -56,15 +56,15 @@ def _closed_shells(vertices: Vertices, faces: Faces) -> Int[np.ndarray, " f"]:
     is_last = np.cumsum(np.bincount(first, minlength=len(faces)) - np.bincount(second)) == 0
     run = np.repeat(np.cumsum(is_last) - is_last, 3)
     triangles = vertices[faces] - vertices[faces[0, 0]]
-    pairs = np.lexsort((_place_around_edge(triangles, faces, edge), edge, run))
+    pairs = np.lexsort((_angle_around_edge(triangles, faces, edge), edge, run))
     shell = components(*pairs.reshape(-1, 2).T // 3)
     if _have_volume(triangles, shell):
         return shell
     # Faces that are listed twice, to be seen from both sides, enclose nothing.
-    return components(faces.ravel(), np.roll(faces, 1, axis=1).ravel())[faces[:, 0]]
+    return _piece_labels(faces)
 
 
-def _place_around_edge(
+def _angle_around_edge(
     triangles: Float[np.ndarray, "f 3 3"], faces: Faces, edge: Int[np.ndarray, " corners"]
 ) -> Float[np.ndarray, " corners"]:
     """The angle of each face about each of its edges, from a face that has its shell's inside just after it."""
@@ -90,14 +90,17 @@ def _have_volume(triangles: Float[np.ndarray, "f 3 3"], shell: Int[np.ndarray, "
     return bool((volumes > _FLAT * np.bincount(shell, areas) ** 1.5).all())
 
 
-def pieces(faces: Int[np.ndarray, "f 3"]) -> Iterator[Int[np.ndarray, "_ 3"]]:
+def _piece_labels(faces: Faces) -> Int[np.ndarray, " f"]:
+    return components(faces.ravel(), np.roll(faces, 1, axis=1).ravel())[faces[:, 0]]
+
+
+def pieces(faces: Faces) -> Iterator[Int[np.ndarray, "_ 3"]]:
     """The faces of each connected piece."""
     if len(faces):
-        labels = components(faces.ravel(), np.roll(faces, 1, axis=1).ravel())[faces[:, 0]]
+        labels = _piece_labels(faces)
         order = np.argsort(labels, kind="stable")
         yield from np.split(faces[order], np.flatnonzero(np.diff(labels[order])) + 1)
 
 
-def is_closed(faces: Int[np.ndarray, "f 3"]) -> bool:
-    edges = np.sort(np.stack([faces, np.roll(faces, 1, axis=1)], axis=-1).reshape(-1, 2), axis=1)
-    return bool((np.unique(edges, axis=0, return_counts=True)[1] % 2 == 0).all())
+def is_closed(faces: Faces) -> bool:
+    return bool((np.unique(_edges(faces), return_counts=True)[1] % 2 == 0).all())

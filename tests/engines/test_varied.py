@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from rigidformer_jax.engines import varied
-from rigidformer_jax.engines.shapes import varied_meshes
+from rigidformer_jax.engines.varied import varied_meshes
 from rigidformer_jax.geometry.solid import solid_of_mesh
 
 

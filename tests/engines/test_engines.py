@@ -5,7 +5,9 @@ import dataclasses
 import numpy as np
 import pytest
 
-from rigidformer_jax.engines import bullet_run, newton_run, primitives
+from rigidformer_jax.engines import primitives
+from rigidformer_jax.engines.bullet import simulate as run_bullet
+from rigidformer_jax.engines.newton import simulate as run_newton
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.geometry.mesh import Mesh, joined
 
@@ -50,13 +52,13 @@ def start(names=BODIES):
 
 @pytest.fixture(scope="module")
 def newton():
-    return newton_run.simulate(start(), MESHES, FRAMES)
+    return run_newton(start(), MESHES, FRAMES)
 
 
 @pytest.fixture(scope="module")
 def bullet():
     pytest.importorskip("pybullet")
-    return bullet_run.simulate(start(), MESHES, FRAMES)
+    return run_bullet(start(), MESHES, FRAMES)
 
 
 @pytest.fixture(params=["newton", "bullet"])
@@ -114,12 +116,12 @@ def test_the_engines_agree_on_single_bodies(newton, bullet):
     np.testing.assert_allclose(newton.quaternions[:, -1], bullet.quaternions[:, -1], atol=1e-3)
 
 
-@pytest.mark.parametrize("engine", [newton_run, bullet_run])
-def test_a_scene_runs_in_its_own_world(engine):
+@pytest.mark.parametrize("simulate", [run_newton, run_bullet], ids=["newton", "bullet"])
+def test_a_scene_runs_in_its_own_environment(simulate):
     pytest.importorskip("pybullet")
     scene = start(["spinner", "rubber slide", "rubber drop"])
     scene = dataclasses.replace(scene, gravity=(0, 0, -5.0), floor_friction=0.6, floor_restitution=0.0)
-    velocities = RATE * np.diff(engine.simulate(scene, MESHES, 25).positions.astype(float), axis=0)
+    velocities = RATE * np.diff(simulate(scene, MESHES, 25).positions.astype(float), axis=0)
     falls, slides, _ = np.polyfit(np.arange(24) / RATE, velocities.reshape(24, -1), 1)[0].reshape(3, 3)
     assert falls[2] == pytest.approx(-5, rel=0.01)
     assert slides[0] == pytest.approx(-5 * 0.6 * 0.8, rel=0.1)

@@ -1,4 +1,4 @@
-"""Runs any scene from its first frame in Newton's XPBD solver, with the conventions of the training data.
+"""Simulates scenes in Newton's XPBD solver, with the conventions of the training data.
 
 Those are PyBullet's: a contact's friction and restitution are the products of the two bodies', the centre of mass is
 the mesh's origin, and the inertia is that of the bounding box.
@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rigidformer_jax.engines.recording import Recording
-from rigidformer_jax.engines.start import STEP_RATE, convex_parts, start_velocities, with_poses
+from rigidformer_jax.engines.primitives import convex_parts
+from rigidformer_jax.engines.recording import STEP_RATE, Recording
 from rigidformer_jax.errors import InputError, require
 from rigidformer_jax.geometry.mesh import Mesh
 
 _ITERATIONS = 4
 # In metres. Bullet keeps this margin around each shape.
 _MARGIN = 0.001
-_FLOOR = -1  # Newton's number for the world, in place of a body's
+_FLOOR = -1  # Newton's body index for static shapes
 
 
 class _Material(NamedTuple):
@@ -54,9 +54,9 @@ def simulate(scene: Recording, meshes: Mapping[str, Mesh], frames: int) -> Recor
     solver = newton.solvers.SolverXPBD(model, iterations=_ITERATIONS, enable_restitution=True)
 
     state, spare, contacts = model.state(), model.state(), collisions.contacts()
-    state.body_qd.assign(np.concatenate(start_velocities(scene), axis=-1, dtype=np.float32))
+    state.body_qd.assign(np.concatenate(scene.initial_velocities(), axis=-1, dtype=np.float32))
     control, steps = model.control(), 2 * math.ceil(STEP_RATE / scene.frame_rate / 2)
-    # Replaying one frame's kernel launches saves Python's share of the time, which is most of it.
+    # Replaying one frame's kernel launches saves Python's overhead, which is most of the time.
     with warp.ScopedCapture() as one_frame:
         for _ in range(steps):  # An even number, so that the result is back in `state`.
             collisions.collide(state, contacts)
@@ -69,7 +69,7 @@ def simulate(scene: Recording, meshes: Mapping[str, Mesh], frames: int) -> Recor
         poses[frame] = state.body_q.numpy()
     if not np.isfinite(poses).all():
         raise InputError("Newton's simulation of this scene is not finite. Try PyBullet.")
-    return with_poses(scene, poses[..., :3], np.roll(poses[..., 3:], 1, axis=-1))
+    return scene.with_poses(poses[..., :3], np.roll(poses[..., 3:], 1, axis=-1))
 
 
 def _add_bodies(builder: Any, scene: Recording, meshes: Mapping[str, Mesh]) -> None:
