@@ -11,24 +11,24 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from porting.keys import network_of, state_of, unused_state
 from porting.settings import author_config, read_config, read_view
-from porting.state import dead_state, network_of, state_of
 from rigidformer_jax.errors import InputError, naming, require
 from rigidformer_jax.files import PathLike, atomic, sha256
 from rigidformer_jax.networks.model import Model
 from rigidformer_jax.networks.rigidformer.network import RigidFormer
+from rigidformer_jax.scene.environment import FRAME_RATE
 
 Choice = Literal["ema", "raw"] | None
 
 SUFFIXES = (".pth", ".pt")
-AUTHOR_FRAME_RATE = 240.0
 # The author's config has no place for a frame rate. Its code passes over this top-level entry.
 _OURS = "rigidformer_jax"
 # Torch keeps one list of allowed types for the whole process.
 _LOADING = threading.Lock()
 
 
-class Checkpoint(NamedTuple):
+class TorchCheckpoint(NamedTuple):
     """One set of weights, in our form and in the author's."""
 
     model: Model
@@ -36,14 +36,14 @@ class Checkpoint(NamedTuple):
     state: Mapping[str, np.ndarray]
 
 
-def as_checkpoint(model: Model) -> Checkpoint:
+def as_checkpoint(model: Model) -> TorchCheckpoint:
     network = model.network
     if not isinstance(network, RigidFormer):
         raise InputError(f"this is a {network.kind} network, and only the released one exists in the author's code.")
-    return Checkpoint(model, author_config(network.config, model.strides, model.view), state_of(network))
+    return TorchCheckpoint(model, author_config(network.config, model.strides, model.view), state_of(network))
 
 
-def write_checkpoint(checkpoint: Checkpoint, path: PathLike) -> None:
+def write_checkpoint(checkpoint: TorchCheckpoint, path: PathLike) -> None:
     """Writes a new file in the form of the released ones."""
     torch = require("torch", extra="porting")
     content = {
@@ -55,7 +55,7 @@ def write_checkpoint(checkpoint: Checkpoint, path: PathLike) -> None:
         torch.save(content, file)
 
 
-def read_checkpoint(path: PathLike, weights: Choice = None) -> Checkpoint:
+def read_checkpoint(path: PathLike, weights: Choice = None) -> TorchCheckpoint:
     """Reads a released, averaged, training or exported file. `weights` chooses from one that holds both kinds."""
     with naming(path):
         content = _unpickle(path)
@@ -65,12 +65,12 @@ def read_checkpoint(path: PathLike, weights: Choice = None) -> Checkpoint:
             raise InputError("it has no config, and the tensors alone do not say which function they belong to.")
         network_config, strides = read_config(content["config"])
         tensors, kind = _choose(content, weights, path)
-        state = _arrays(tensors, dead_state(network_config))
+        state = _arrays(tensors, unused_state(network_config))
         source = f"{f'the {kind} weights of ' if kind else ''}the torch checkpoint with SHA-256 {sha256(path)}"
         model = Model(
             network_of(state, network_config), strides, *_origin(content, source), view=read_view(content["config"])
         )
-        return Checkpoint(model, content["config"], state)
+        return TorchCheckpoint(model, content["config"], state)
 
 
 def _unpickle(path: PathLike) -> Any:
@@ -142,8 +142,8 @@ def _kind(content: Mapping[str, Any]) -> Choice:
     return "ema" if "ema_decay" in content else "raw" if "optimizer_state_dict" in content else None
 
 
-def _arrays(tensors: Any, dead: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The whole state. Where an unused tensor is absent or unfit for the author's code, that of `dead` stands in."""
+def _arrays(tensors: Any, unused: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The whole state. Where an unused tensor is absent or unfit for the author's code, that of `unused` stands in."""
     if not isinstance(tensors, Mapping):
         raise InputError("its weights are not a dict of tensors.")
     state = {}
@@ -154,9 +154,9 @@ def _arrays(tensors: Any, dead: Mapping[str, np.ndarray]) -> dict[str, np.ndarra
         try:
             state[key] = _array(key, tensor)
         except InputError:
-            if key not in dead:
+            if key not in unused:
                 raise
-    return state | {key: zeros for key, zeros in dead.items() if key not in state or state[key].shape != zeros.shape}
+    return state | {key: zeros for key, zeros in unused.items() if key not in state or state[key].shape != zeros.shape}
 
 
 def _array(key: str, tensor: Any) -> np.ndarray:
@@ -172,7 +172,7 @@ def _array(key: str, tensor: Any) -> np.ndarray:
 def _origin(content: Mapping[str, Any], source: str) -> tuple[float, str]:
     match content.get(_OURS):
         case None:
-            return AUTHOR_FRAME_RATE, source
+            return float(FRAME_RATE), source
         case {"frame_rate": float(frame_rate), "source": str(first_source)} if 0 < frame_rate < math.inf:
             return frame_rate, first_source
     raise InputError(f"its {_OURS} entry, which gives the frame rate, is damaged.")

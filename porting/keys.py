@@ -1,4 +1,4 @@
-"""The one table between the author's tensor names and ours."""
+"""The author's state dict: which of our tensors each of its keys holds, and the keys that its code never uses."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
@@ -10,6 +10,8 @@ from rigidformer_jax.networks.rigidformer.config import LAYERS, LEVELS, SCALES, 
 from rigidformer_jax.networks.rigidformer.network import RigidFormer
 
 Form = Literal["same", "linear", "conv", "batched"]
+Columns = tuple[int, int, int]  # from and to which of how many equal parts of our last axis
+Shapes = dict[str, tuple[int, ...]]
 
 # An average with decay 0.9999 can pile up 10,000 roundings of float32, each up to 6e-8 of the value.
 _AVERAGING_ERROR = 6e-4
@@ -21,8 +23,8 @@ class Key(NamedTuple):
     theirs: str
     ours: str
     form: Form = "same"
-    stack: int | None = None  # its place along our first axis
-    columns: tuple[int, int, int] = (0, 1, 1)  # from and to which of how many equal parts of our last axis
+    stack: int | None = None  # its index along our first axis
+    columns: Columns = (0, 1, 1)
 
     def part(self, ours: np.ndarray) -> np.ndarray:
         """A view of that part, in the author's shape."""
@@ -50,12 +52,8 @@ def _norm(theirs: str, ours: str, stack: int | None = None) -> Iterator[Key]:
 
 
 def _batch_norm(theirs: str, ours: str) -> Iterator[Key]:
-    for their_name, name in {
-        "weight": "gain",
-        "bias": "bias",
-        "running_mean": "mean",
-        "running_var": "variance",
-    }.items():
+    names = {"weight": "gain", "bias": "bias", "running_mean": "mean", "running_var": "variance"}
+    for their_name, name in names.items():
         yield Key(f"{theirs}.{their_name}", f"{ours}.{name}")
 
 
@@ -72,7 +70,9 @@ _SELF = {
 _CROSS = {"q_proj": ("query_gate", (0, 1, 1)), "k_proj": ("key_value", (0, 1, 2)), "v_proj": ("key_value", (1, 2, 2))}
 
 
-def _attention(theirs: str, ours: str, projections: Mapping[str, Any], stack: int | None = None) -> Iterator[Key]:
+def _attention(
+    theirs: str, ours: str, projections: Mapping[str, tuple[str, Columns]], stack: int | None = None
+) -> Iterator[Key]:
     for their_name, (name, columns) in projections.items():
         yield from _dense(f"{theirs}.{their_name}", f"{ours}.{name}", stack=stack, columns=columns)
     yield from _dense(f"{theirs}.out_proj", f"{ours}.out", stack=stack)
@@ -154,14 +154,82 @@ def to_theirs(tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
 
 
 def to_ours(state: Mapping[str, np.ndarray], config: NetworkConfig) -> dict[str, np.ndarray]:
-    """The author's live tensors as ours. All must be there, in their shapes."""
+    """The author's used tensors as ours. All must be there, in their shapes."""
     tensors = {name: np.zeros(tensor.shape, np.float32) for name, tensor in RigidFormer(config).tensors().items()}
     for key in KEYS:
         key.part(tensors[key.ours])[...] = state[key.theirs]
-    # Only the rotary frequencies stand many times in the author's file and once in ours.
+    # Only the rotary frequencies are stored many times in the author's file and once in ours.
     copies = {key.theirs: state[key.theirs] for key in KEYS if key.ours == "frequencies"}
     tensors["frequencies"] = np.median(list(copies.values()), axis=0)
     for name, copy in copies.items():
         if not np.allclose(copy, tensors["frequencies"], rtol=_AVERAGING_ERROR, atol=0):
             raise InputError(f"{name} differs from the other blocks', but all must share their frequencies.")
     return tensors
+
+
+# Each unused part of a decoder layer, and the used part whose shapes it has.
+_SAME_SHAPES = {
+    "state_cross_attn": "obj_self_attn",
+    "obs_cross_attn": "obj_self_attn",
+    "state_ffn": "obs_ffn",
+    "state_norm1": "obj_norm0",
+    "state_norm2": "obj_norm0",
+    "obs_norm1": "obj_norm0",
+}
+
+
+def state_shapes(config: NetworkConfig) -> Shapes:
+    """All 485 keys."""
+    used = _used_shapes(config)
+    return used | _unused_shapes(used, config.token_width)
+
+
+def unused_state(config: NetworkConfig) -> dict[str, np.ndarray]:
+    """Zeros for the unused tensors."""
+    shapes = _unused_shapes(_used_shapes(config), config.token_width)
+    return {key: np.zeros(shape, np.int64 if key.endswith("tracked") else np.float32) for key, shape in shapes.items()}
+
+
+def _used_shapes(config: NetworkConfig) -> Shapes:
+    blank = {name: np.broadcast_to(0, tensor.shape) for name, tensor in RigidFormer(config).tensors().items()}
+    return {key: tensor.shape for key, tensor in to_theirs(blank).items()}
+
+
+def _unused_shapes(used: Shapes, width: int) -> Shapes:
+    unused: Shapes = {"decoder.state_norm.weight": (width,), "decoder.attn_res_queries.0": (width,)}
+    for layer in (f"decoder.layers.{index}." for index in range(LAYERS)):
+        for copy, original in _SAME_SHAPES.items():
+            unused |= {
+                key.replace(original, copy): shape for key, shape in used.items() if key.startswith(layer + original)
+            }
+    for name, shape in {
+        "predictor._pen_obj_proj": (32, width),
+        "predictor._pen_state_proj": (32, width),
+        "predictor._pen_pos_proj": (16, 3),
+        "predictor._pen_head": (1, 80),
+        "anchor_query_proj": (width, 9),
+    }.items():
+        unused |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    unused["predictor._pen_head_norm.weight"] = (80,)
+    return unused | {key.replace("running_mean", "num_batches_tracked"): () for key in used if "running_mean" in key}
+
+
+def state_of(network: RigidFormer) -> dict[str, np.ndarray]:
+    """What the author's strict loading asks for."""
+    return to_theirs(network.tensors()) | unused_state(network.config)
+
+
+def network_of(state: Mapping[str, np.ndarray], config: NetworkConfig) -> RigidFormer:
+    """Our network. Every used key must be there, in its shape. Unused ones are not looked at, and no other may be."""
+    shapes = _used_shapes(config)
+    unknown = state.keys() - state_shapes(config).keys()
+    for fault, keys in (("missing", shapes.keys() - state.keys()), ("unknown", unknown)):
+        if keys:
+            others = f", and {len(keys) - 1} more" if len(keys) > 1 else ""
+            raise InputError(f"tensor {min(keys)} is {fault}{others}.")
+    for key, shape in shapes.items():
+        if state[key].shape != shape:
+            raise InputError(f"tensor {key} has shape {list(state[key].shape)}, but the config implies {list(shape)}.")
+        if not np.isfinite(state[key]).all():
+            raise InputError(f"tensor {key} is not finite.")
+    return RigidFormer.of(config, to_ours(state, config))

@@ -5,20 +5,21 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from porting.checkpoint import AUTHOR_FRAME_RATE, Checkpoint
+from porting.checkpoint import TorchCheckpoint
+from porting.keys import network_of, state_shapes
 from porting.settings import author_config
-from porting.state import network_of, state_shapes
 from rigidformer_jax.networks.model import Model
 from rigidformer_jax.networks.rigidformer.config import NetworkConfig
+from rigidformer_jax.scene.environment import FRAME_RATE
 
 SIZES = {"released": NetworkConfig(), "small": NetworkConfig(48, 2, 3, 40, 20, 120)}
 _STRIDES = (1, 5, 10)
 
 
-def synthetic_checkpoint(config: NetworkConfig, seed: int = 0) -> Checkpoint:
+def synthetic_checkpoint(config: NetworkConfig, seed: int = 0) -> TorchCheckpoint:
     state = synthetic_state(state_shapes(config), seed)
-    model = Model(network_of(state, config), _STRIDES, AUTHOR_FRAME_RATE, f"synthetic weights, seed {seed}")
-    return Checkpoint(model, author_config(config, _STRIDES), state)
+    model = Model(network_of(state, config), _STRIDES, float(FRAME_RATE), f"synthetic weights, seed {seed}")
+    return TorchCheckpoint(model, author_config(config, _STRIDES), state)
 
 
 def synthetic_state(shapes: Mapping[str, tuple[int, ...]], seed: int = 0) -> dict[str, np.ndarray]:

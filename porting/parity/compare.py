@@ -9,9 +9,9 @@ from typing import Any, cast
 import jax
 
 from porting.author import author_code
-from porting.checkpoint import SUFFIXES, Checkpoint, as_checkpoint, read_checkpoint
-from porting.parity.differences import Rounding, judge, nudged
+from porting.checkpoint import SUFFIXES, TorchCheckpoint, as_checkpoint, read_checkpoint
 from porting.parity.ours import run_ours
+from porting.parity.results import Rounding, judge, nudged
 from porting.parity.scenes import Fields, author_fields, made_scenes
 from porting.parity.theirs import run_theirs
 from porting.synthetic import SIZES, synthetic_checkpoint
@@ -27,7 +27,7 @@ from rigidformer_jax.scene.checks import check_limit, read_npz
 FORMAT_VERSION = 1
 _PACKAGES = ("rigidformer-jax", "jax", "torch", "roma")
 # The author's code pads every body to the largest, and each side keeps every stage.
-_MOST_POINT_SLOTS = 50_000
+_MAX_POINT_SLOTS = 50_000
 
 
 def compare(
@@ -73,7 +73,7 @@ def _plain(values: dict[str, Any]) -> dict[str, Any]:
     return {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in values.items()}
 
 
-def _checkpoint(weights: PathLike) -> Checkpoint:
+def _checkpoint(weights: PathLike) -> TorchCheckpoint:
     """From a `.pth` file the author's side gets the file's own tensors and config, so the converter is tested too."""
     if weights in api.OFFICIAL:
         return read_checkpoint(fetch_weights(str(weights)))
@@ -92,5 +92,5 @@ def _fields(model: Model, path: PathLike | None) -> Fields:
         scenes = as_batch(arrays).scenes
         for scene in scenes:
             model.check_timing(scene.stride, scene.frame_rate)
-        check_limit(as_batch(scenes).point_mask.size, _MOST_POINT_SLOTS, "point slots (scenes x bodies x points)")
+        check_limit(as_batch(scenes).point_mask.size, _MAX_POINT_SLOTS, "point slots (scenes x bodies x points)")
         return author_fields(scenes)

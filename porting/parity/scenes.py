@@ -51,12 +51,12 @@ def _flight(rng: np.random.Generator, count: int, seconds: Float[np.ndarray, " T
     """A body that reaches the floor at time 0."""
     directions = rng.normal(size=(count, 3))
     shape = directions / np.linalg.norm(directions, axis=1, keepdims=True) * rng.uniform(0.25, 0.6, 3)
-    turned = shape @ Rotation.from_rotvec(seconds[:, None] * rng.normal(0, 2, 3)).as_matrix().mT
+    rotated = shape @ Rotation.from_rotvec(seconds[:, None] * rng.normal(0, 2, 3)).as_matrix().mT
     centres = rng.uniform([-1.2, -1.2, 0], [1.2, 1.2, 0]) + seconds[:, None] * rng.uniform([-2, -2, -3], [2, 2, -1])
     clearance = np.abs(centres[:, 2] + GRAVITY[2] * seconds**2 / 2)
     # Bodies bounce a little below the floor, so that the lift acts.
-    centres[:, 2] = clearance - 0.03 - turned[..., 2].min(axis=1)
-    return turned + centres[:, None]
+    centres[:, 2] = clearance - 0.03 - rotated[..., 2].min(axis=1)
+    return rotated + centres[:, None]
 
 
 def author_fields(scenes: Sequence[Scene], body_slots: int = 0) -> Fields:
@@ -94,6 +94,6 @@ def _three_or_more_frames(body: Body) -> Float[np.ndarray, "frames points 3"]:
     """A loss needs a third frame. Where there is none, the body repeats its motion."""
     if len(body.points) > 2:
         return body.rigid_points
-    turn = body.rotations[1] @ body.rotations[0].T
-    third = (body.rigid_points[1] - body.positions[1]) @ turn.T + 2 * body.positions[1] - body.positions[0]
+    rotation = body.rotations[1] @ body.rotations[0].T
+    third = (body.rigid_points[1] - body.positions[1]) @ rotation.T + 2 * body.positions[1] - body.positions[0]
     return np.concatenate([body.rigid_points, third[None]])

@@ -5,22 +5,23 @@ import copy
 import io
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
 import numpy as np
 
-from porting.author import Author, author_batch
+from porting.author import Author, author_batch, torch
 from porting.keys import KEYS
-from porting.parity.hooks import recording
 from porting.parity.results import LOSSES, ROLLOUT_STEPS, UPDATES, WARMUP_FRAMES, Arrays, Results, Updates
 from porting.parity.scenes import Fields
 from porting.parity.ties import Choices, Referee
-from rigidformer_jax.errors import InputError, require
+from rigidformer_jax.errors import InputError
+from rigidformer_jax.networks.rigidformer.config import LAYERS, REGISTERS, SCALES
 from rigidformer_jax.scene.checks import ANCHORS
 
-torch = require("torch", extra="porting")
+# Takes a stage from a module's arguments, keyword arguments and result.
+Pick = Callable[[Any, Any, Any], Any]
 
 
 def run_theirs(
@@ -82,8 +83,48 @@ def _real(x: np.ndarray, mask: np.ndarray) -> np.ndarray:
     return np.where(np.expand_dims(mask[:, None], tuple(range(mask.ndim + 1, x.ndim))), x, 0)
 
 
+def _result(_args: Any, _kwargs: Any, result: Any) -> Any:
+    return result
+
+
+def _argument(args: Any, _kwargs: Any, _result: Any) -> Any:
+    return args[0]
+
+
+def _hooks() -> Iterator[tuple[str, str, Pick]]:
+    """Each of our stages, and the module of the author's model that shows it."""
+    encoder = "shared_obj_encoder"
+    yield "features", encoder, lambda args, kwargs, _: torch.cat([*args, kwargs["phys_params"]], dim=-1)
+    yield "vertex_features", encoder, lambda _, __, result: result[1].transpose(1, 2)
+    yield "pooled", f"{encoder}.hierarchical_proj", _argument
+    yield "latent", f"{encoder}.hierarchical_proj", _result
+    yield "tokens", "encoder_film", _result
+    yield "avp", "avp", _result
+    for depth in range(LAYERS):
+        layer = f"decoder.layers.{depth}"
+        yield f"decoder_layer{depth}", layer, lambda _, __, result: result[1][:, REGISTERS:]
+        # Nothing reads the last layer's registers, so our side does not compute them.
+        if depth < LAYERS - 1:
+            yield f"registers_layer{depth}", layer, lambda _, __, result: result[1][:, :REGISTERS]
+    yield "decoder_final", "decoder", lambda _, __, result: result[1][-1]
+    yield "query", "predictor.query_proj", _result
+    yield "scale0_after_cross", "predictor.post_attn_norms.0", _result
+    yield "scale0_after_within", "predictor.self_attn_post_norms.0", _result
+    for index in range(SCALES):
+        yield f"scale{index}", f"predictor.cross_obj_post_norms.{index}", _result
+    yield "head_hidden", "predictor.fusion_out", _argument
+    yield "accel", "predictor", _result
+
+
 def _stages(model: Any, fields: Fields) -> Arrays:
-    with torch.no_grad(), recording(model) as recorded:
+    def keep(steps: list[np.ndarray], pick: Pick) -> Callable[..., None]:
+        return lambda _, *call: steps.append(pick(*call).detach().numpy().copy())
+
+    recorded: dict[str, list[np.ndarray]] = {}
+    with torch.no_grad(), contextlib.ExitStack() as hooks:
+        for name, module, pick in _hooks():
+            hook = keep(recorded.setdefault(name, []), pick)
+            hooks.enter_context(model.get_submodule(module).register_forward_hook(hook, with_kwargs=True))
         output = model(author_batch(fields))
     bodies, points = fields["valid_obj_mask"], fields["valid_vtx_mask"][:, 0]
     stages = {}
@@ -112,31 +153,31 @@ def _rollout(model: Any, fields: Fields) -> Arrays:
 
 
 def _updates(author: Author, model: Any, start: Mapping[str, np.ndarray], fields: Fields) -> Updates:
-    # The two sides cannot draw the same masks. Two of the rates are not in the config.
+    # The two sides cannot draw the same masks. Two of the dropout rates are not in the config.
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
         elif hasattr(module, "drop_prob"):
             module.drop_prob = 0.0
-    live = [key.theirs for key in KEYS]
-    clip, gradient, losses, rates = torch.nn.utils.clip_grad_norm_, {}, [], []
+    used = [key.theirs for key in KEYS]
+    clip, gradient, losses, learning_rates = torch.nn.utils.clip_grad_norm_, {}, [], []
     norms: list[Any] = []
 
     def watched_clip(*args: Any, **kwargs: Any) -> Any:
         if not norms:
-            gradient.update({key: x.grad.numpy().copy() for key, x in model.named_parameters() if key in live})
+            gradient.update({key: x.grad.numpy().copy() for key, x in model.named_parameters() if key in used})
         norms.append(clip(*args, **kwargs))
         return norms[-1]
 
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(torch.nn.utils, "clip_grad_norm_", watched_clip):
         trainer = author.trainer(model, [author_batch(fields)], folder)
         for trainer.epoch in range(UPDATES):
-            rates.append(trainer.optimizer.param_groups[0]["lr"])
+            learning_rates.append(trainer.optimizer.param_groups[0]["lr"])
             means = trainer.train_epoch()
             losses.append([means[name] for name in LOSSES.values()])
             trainer.scheduler.step()
     weights, ema = (
-        {key: state[key].numpy() - start[key] for key in live}
+        {key: state[key].numpy() - start[key] for key in used}
         for state in (model.state_dict(), trainer.ema.state_dict())
     )
-    return Updates(np.array(losses), np.array(norms), np.array(rates), gradient, weights, ema)
+    return Updates(np.array(losses), np.array(norms), np.array(learning_rates), gradient, weights, ema)

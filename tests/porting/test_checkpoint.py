@@ -6,8 +6,7 @@ import torch
 
 import rigidformer_jax as rf
 from porting.checkpoint import read_checkpoint
-from porting.keys import to_theirs
-from porting.state import state_shapes
+from porting.keys import state_shapes, to_theirs
 from rigidformer_jax.errors import InputError
 from tests import golden
 

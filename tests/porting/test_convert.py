@@ -11,9 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rigidformer_jax as rf
-from porting import cache
-from porting.checkpoint import as_checkpoint
-from porting.convert import convert
+from porting.checkpoint import as_checkpoint, read_checkpoint
+from porting.convert import convert, load_converted
 from rigidformer_jax.cli.main import main
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import sha256
@@ -97,13 +96,13 @@ def test_the_module_is_the_command(tmp_path):
 
 def test_a_file_is_converted_once_by_its_content(content, save, tmp_path, monkeypatch):
     monkeypatch.setenv("RIGIDFORMER_CACHE", str(tmp_path / "cache"))
-    reads, read = [], cache.read_checkpoint
-    monkeypatch.setattr(cache, "read_checkpoint", lambda *args: reads.append(args) or read(*args))
+    reads, read = [], read_checkpoint
+    monkeypatch.setattr("porting.convert.read_checkpoint", lambda *args: reads.append(args) or read(*args))
     path = save(content)
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        (first,) = {each.file for each in pool.map(cache.converted, [path] * 4)}
-    assert cache.converted(shutil.copy(path, tmp_path / "copy.pth")).file == first
-    assert len(reads) == 1
+        (source,) = {model.source for model in pool.map(load_converted, [path] * 4)}
+    assert load_converted(shutil.copy(path, tmp_path / "copy.pth")).source == source
+    assert len(reads) == len(list(tmp_path.rglob("*.safetensors"))) == 1
 
     averaged = content["model_state_dict"] | {"avp.log_sigma": torch.tensor(7.0)}
     save(content | {"ema_state_dict": averaged})
@@ -115,10 +114,12 @@ def test_a_file_is_converted_once_by_its_content(content, save, tmp_path, monkey
 
 def test_a_file_that_changes_meanwhile_is_not_cached(content, save, tmp_path, monkeypatch):
     monkeypatch.setenv("RIGIDFORMER_CACHE", str(tmp_path / "cache"))
-    read = cache.read_checkpoint
-    monkeypatch.setattr(cache, "read_checkpoint", lambda _, weights: read(save(content | {"epoch": 1}), weights))
+    read = read_checkpoint
+    monkeypatch.setattr(
+        "porting.convert.read_checkpoint", lambda _, weights: read(save(content | {"epoch": 1}), weights)
+    )
     with pytest.raises(InputError, match="changed while"):
-        cache.converted(save(content))
+        load_converted(save(content))
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
@@ -126,9 +127,12 @@ def test_a_file_that_changes_meanwhile_is_not_cached(content, save, tmp_path, mo
 def test_a_damaged_conversion_is_made_anew(content, save, tmp_path, monkeypatch, damage):
     monkeypatch.setenv("RIGIDFORMER_CACHE", str(tmp_path / "cache"))
     path = save(content)
-    whole = cache.converted(path).file.read_bytes()
-    cache.converted(path).file.write_bytes(damage(whole))
-    assert cache.converted(path).file.read_bytes() == whole
+    load_converted(path)
+    (cached,) = tmp_path.rglob("*.safetensors")
+    whole = cached.read_bytes()
+    cached.write_bytes(damage(whole))
+    load_converted(path)
+    assert cached.read_bytes() == whole
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from porting.parity.differences import NUDGE, Rounding, judge, nudged
-from porting.parity.results import Results, Updates
+from porting.parity.results import NUDGE, Results, Rounding, Updates, judge, nudged
 
 START = {"large": np.ones(100, np.float32), "small": np.ones(3, np.float32), "running_mean": np.ones(3, np.float32)}
 
