@@ -25,7 +25,7 @@ def notify(message: str) -> None:
     print(*map(printable, message.split("\n")), sep="\n", file=sys.stderr, flush=True)
 
 
-def with_progress(items: Iterable[Item], description: str, *, total: int) -> Iterator[Item]:
+def with_progress(items: Iterable[Item], description: str, *, total: int | None = None) -> Iterator[Item]:
     from rich.console import Console  # Not needed for `--help`.
     from rich.progress import MofNCompleteColumn, Progress
 

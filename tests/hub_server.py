@@ -39,9 +39,9 @@ class HubServer(http.server.ThreadingHTTPServer):
 
     def publish_weights(self, name, content, monkeypatch):
         """Serves `content` as the official weights, and pins its checksum in this process."""
-        checkpoint = hub.WEIGHTS[name]._replace(sha256=hashlib.sha256(content).hexdigest())
-        monkeypatch.setitem(hub.WEIGHTS, name, checkpoint)
-        self.publish(hub.MODEL, checkpoint.filename, content)
+        pinned = hub.WEIGHTS[name]._replace(sha256=hashlib.sha256(content).hexdigest())
+        monkeypatch.setitem(hub.WEIGHTS, name, pinned)
+        self.publish(hub.MODEL, pinned.filename, content)
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):

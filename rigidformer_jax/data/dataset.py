@@ -12,9 +12,9 @@ import numpy as np
 from rigidformer_jax.data.manifest import MANIFEST, SCOPES, Manifest, Origin
 from rigidformer_jax.data.point_orders import PointOrders, cached_point_orders
 from rigidformer_jax.data.splits import SEEDS
-from rigidformer_jax.data.tables import PROPERTIES, read_meshes, read_scenes
+from rigidformer_jax.data.tables import read_meshes, read_scenes
 from rigidformer_jax.engines.kubasic import path_in_dataset
-from rigidformer_jax.engines.recording import Recording
+from rigidformer_jax.engines.recording import PROPERTIES, Recording
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import PathLike
 from rigidformer_jax.geometry.farthest import farthest_point_order
@@ -25,7 +25,14 @@ from rigidformer_jax.scene.checks import ANCHORS
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
-    """One split, with its poses in memory and the meshes that its scenes use."""
+    """One split of a dataset, in memory. `open_dataset` makes one.
+
+    Attributes:
+        recordings: the scenes. Each has a `name`, `positions` [frames, bodies, 3] in m, `quaternions`
+            [frames, bodies, 4] as wxyz, its bodies' `shape`, `size`, `mass` in kg, `friction` and `restitution`, and an
+            `environment` with gravity in m/s² and the floor's coefficients.
+        meshes: by the name of the shape, before a body's `size` scales them.
+    """
 
     name: str
     split: str
@@ -61,6 +68,7 @@ class Dataset:
 
     @functools.cached_property
     def fingerprint(self) -> str:
+        """A SHA-256 of the poses, properties and meshes, wherever they are stored. It leaves out the environment."""
         return content_digest(self.recordings, self.meshes)
 
     @functools.cached_property
@@ -69,6 +77,7 @@ class Dataset:
         return cached_point_orders(self.recordings, self.meshes, self.fingerprint)
 
     def recording(self, scene_name: str) -> Recording:
+        """The scene of this name. Raises `InputError` if the split has none."""
         for recording in self.recordings:
             if recording.name == scene_name:
                 return recording
@@ -76,7 +85,23 @@ class Dataset:
         raise InputError(f"{self.title} has no scene {scene_name!r}. Its first: {examples}.")
 
     def window(self, scene_name: str, *, start: int, frames: int, stride: int) -> dict[str, np.ndarray]:
-        """The author's batch fields for frames `start`, `start + stride`, ... of one scene, and the bodies' poses."""
+        """Frames `start`, `start + stride`, ... of one scene, as a batch that `rollout` takes.
+
+        Args:
+            scene_name: the `name` of one of the `recordings`.
+            start: the first frame, counted from 0.
+            frames: how many frames the window has.
+            stride: how many recorded frames apart they are.
+
+        Returns:
+            The author's batch fields, padded to the largest body. Among them are `obj_positions`
+            [1, frames, bodies, points, 3] in m, its mask `valid_vtx_mask`, and `phys_params` [1, bodies, 3]: mass in
+            kg, friction and restitution. Also `positions` [1, frames, bodies, 3] in m, `quaternions`
+            [1, frames, bodies, 4] as wxyz, and `frame_rate` in Hz.
+
+        Raises:
+            InputError: if there is no such scene, or the window does not lie within it.
+        """
         recording = self.recording(scene_name)
         if not all(isinstance(value, int | np.integer) for value in (start, frames, stride)):
             raise InputError("a window's start, frames and stride are whole numbers.")
@@ -87,10 +112,10 @@ class Dataset:
             )
         frame_ids = [start + index * stride for index in range(frames)]
         meshes = [self.meshes[shape] for shape in recording.shape]
-        bodies, most = len(meshes), max(len(mesh.vertices) for mesh in meshes)
+        bodies, slots = len(meshes), max(len(mesh.vertices) for mesh in meshes)
 
-        points = np.zeros((1 + frames, bodies, most, 3), dtype=np.float32)
-        rank = np.full((bodies, most), most, dtype=np.int64)
+        points = np.zeros((1 + frames, bodies, slots, 3), dtype=np.float32)
+        rank = np.full((bodies, slots), slots, dtype=np.int64)
         anchors = np.empty((bodies, ANCHORS), dtype=np.int64)
         for body, mesh in enumerate(meshes):
             # Not from `point_orders`: one window should not have to wait for the whole split.
@@ -103,11 +128,11 @@ class Dataset:
             "obj_positions": points[1:],
             "ref_obj_positions": points[0],
             "valid_obj_mask": np.ones(bodies, dtype=bool),
-            "valid_vtx_mask": np.tile(rank < most, (frames, 1, 1)),
+            "valid_vtx_mask": np.tile(rank < slots, (frames, 1, 1)),
             "anchor_idx": anchors,
             "anchor_mask": np.ones_like(anchors, dtype=bool),
             "vtx_rank": rank,
-            "vtx_part": np.stack([np.pad(part_labels(mesh), (0, most - len(mesh.vertices))) for mesh in meshes]),
+            "vtx_part": np.stack([np.pad(part_labels(mesh), (0, slots - len(mesh.vertices))) for mesh in meshes]),
             "phys_params": recording.properties.astype(np.float32),
             "skip_step_size": np.array(stride, dtype=np.float32),
             "dt": np.array(1, dtype=np.float32),
@@ -120,7 +145,19 @@ class Dataset:
 
 
 def open_dataset(folder: PathLike, name: str | None = None, *, split: str) -> Dataset:
-    """Reads one split after verifying its checksums. `name` may be left out if the folder holds one dataset."""
+    """Reads one split of a dataset into memory, after verifying its checksums.
+
+    Args:
+        folder: one that `prepare` or `import` wrote, or a download of the official dataset.
+        name: the dataset, such as "movi_a". It may be left out if the folder holds only one.
+        split: "train", "validation" or "test".
+
+    Returns:
+        The split's scenes, and the meshes that they use.
+
+    Raises:
+        InputError: if the folder lacks that dataset or split, or one of its files is missing or corrupt.
+    """
     manifest = Manifest.read(Path(folder).expanduser())
     held = manifest.datasets()
     if not held:
@@ -165,7 +202,7 @@ def available_splits(folder: PathLike, name: str) -> tuple[str, ...]:
 def content_digest(recordings: Sequence[Recording], meshes: Mapping[str, Mesh]) -> str:
     """A SHA-256 of all that the model sees of these scenes. It does not depend on how or where they are stored.
 
-    Runs record it, so what it covers must not change. The scenes' `world` is not part of it.
+    Runs record it, so what it covers must not change. The scenes' `environment` is not part of it.
     """
     digest = hashlib.sha256(json.dumps({shape: mesh.digest for shape, mesh in sorted(meshes.items())}).encode())
     for recording in recordings:

@@ -127,14 +127,17 @@ class Manifest:
         subset = "; a subset" if entry.get("subset") else ""
         return f"{self.folder} holds {name} ({SCOPES[self.origin(name).source]}{subset}). Scenes: {counts}."
 
-    def verified(self, relative: str) -> Path:
-        """The path of a file that is there and has the right checksum."""
-        path = self.folder / relative
+    def checksum(self, relative: str) -> str:
         if relative not in self.files:
             raise InputError(f"{self.folder / MANIFEST} has no checksum for {relative}.")
+        return self.files[relative]["sha256"]
+
+    def verified(self, relative: str) -> Path:
+        """The path of a file that is there and has the right checksum."""
+        path, checksum = self.folder / relative, self.checksum(relative)
         if not path.is_file():
             raise InputError(f"{path} is missing. Run the `prepare` or `import` command again to restore it.")
-        if sha256(path) != self.files[relative]["sha256"]:
+        if sha256(path) != checksum:
             raise InputError(
                 f"{path} is corrupt: its SHA-256 is not the one in {MANIFEST}. "
                 "Move it elsewhere, and run the `prepare` or `import` command again to restore it."

@@ -47,10 +47,12 @@ def _compute(recordings: Sequence[Recording], meshes: Mapping[str, Mesh]) -> Int
     ]
     groups = list(_equally_long(clouds))
     tasks = [np.stack([clouds[index] for index in group]) for group in groups]
-    is_slow = sum(len(cloud) ** 2 for cloud in clouds) > _PAIRS_FOR_WORKERS
-    results = parallel_map(farthest_point_order, tasks) if is_slow else map(farthest_point_order, tasks)
+    if sum(len(cloud) ** 2 for cloud in clouds) > _PAIRS_FOR_WORKERS:
+        results = parallel_map(farthest_point_order, tasks, description="Ordering points")
+    else:
+        results = [farthest_point_order(task) for task in with_progress(tasks, "Ordering points")]
     orders: dict[int, np.ndarray] = {}
-    for group, result in zip(groups, with_progress(results, "Ordering points", total=len(tasks)), strict=True):
+    for group, result in zip(groups, results, strict=True):
         orders.update(zip(group, result, strict=True))
     return np.concatenate([orders[index] for index in range(len(clouds))], dtype=np.int32)
 

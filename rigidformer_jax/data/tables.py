@@ -10,12 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from jaxtyping import Float32
 
-from rigidformer_jax.engines.recording import Environment, Recording
+from rigidformer_jax.engines.recording import PROPERTIES, TRACKS, Environment, Recording
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.geometry.mesh import Mesh
 
-PROPERTIES = ("size", "mass", "friction", "restitution")
-_TRACK_WIDTHS = {"positions": 3, "quaternions": 4, "velocities": 3, "angular_velocities": 3}
 _GENERATOR = pa.struct(
     [(key, pa.string()) for key in ("objects_set", "camera", "background")]
     + [(key, pa.int32()) for key in ("min_num_objects", "max_num_objects")]
@@ -32,7 +30,6 @@ _PLAIN_COLUMNS = {
 
 
 def write_table(table: pa.Table, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(table, path, compression="zstd", row_group_size=16)
 
 
@@ -49,13 +46,13 @@ def scene_table(recordings: Sequence[Recording], split: str) -> pa.Table:
     }
     for name, kind in _PLAIN_COLUMNS.items():
         columns[name] = pa.array([getattr(recording, name) for recording in recordings], kind)
-    for name, width in _TRACK_WIDTHS.items():
+    for name, width in TRACKS.items():
         columns[name] = pa.chunked_array([_track_cell(getattr(recording, name), width) for recording in recordings])
     return pa.table(columns)
 
 
 def read_scenes(path: Path) -> list[Recording]:
-    """Reads the bodies, their poses and their world, and ignores any other columns."""
+    """Reads the bodies, their poses and their environment, and ignores any other columns."""
     columns = ["scene", "frame_rate", "shape", *PROPERTIES, "positions", "quaternions"]
     with _reading(path, columns, optional=Environment._fields) as table:
         return [_recording({name: table[name][row] for name in table.column_names}) for row in range(len(table))]
@@ -102,7 +99,7 @@ def _recording(row: Mapping[str, pa.Scalar]) -> Recording:
     name, shape, frames = row["scene"].as_py(), tuple(row["shape"].as_py()), len(row["positions"])
     arrays: dict[str, Any] = {key: _numbers(row[key], np.float64).reshape(len(shape)) for key in PROPERTIES}
     for key in ("positions", "quaternions"):
-        arrays[key] = _numbers(row[key], np.float32).reshape(frames, len(shape), _TRACK_WIDTHS[key])
+        arrays[key] = _numbers(row[key], np.float32).reshape(frames, len(shape), TRACKS[key])
     for key in Environment._fields:
         if key in row and row[key].is_valid:
             arrays[key] = tuple(np.reshape(row[key].as_py(), 3).tolist()) if key == "gravity" else row[key].as_py()

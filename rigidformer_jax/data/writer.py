@@ -19,7 +19,6 @@ import filelock
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rigidformer_jax.data.licences import NOTICES
 from rigidformer_jax.data.manifest import MANIFEST, SHARED_MESH_TABLE, Manifest, Origin
 from rigidformer_jax.data.splits import SEEDS, SPLITS
 from rigidformer_jax.data.tables import mesh_table, read_meshes, scene_table, write_table
@@ -30,6 +29,29 @@ from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.terminal import notify
 
 SCENES_PER_FILE = 240
+
+# A notice is written beside each dataset, so that its credit and licence stay with its files.
+_SCENES = """\
+The scenes are MOVi-Sphere, MOVi-A or MOVi-B as made for HopNet by Wei and Fink (2025) with Kubric
+(Greff et al., 2022): https://doi.org/10.5281/zenodo.15800434
+Licence: CC BY 4.0, https://creativecommons.org/licenses/by/4.0/
+"""
+_MESHES = """\
+The meshes (assets/kubasic, and the mesh table made from them) are the KuBasic assets of Kubric
+(Greff et al., 2022): https://github.com/google-research/kubric
+Licence: CC BY-SA 4.0, https://creativecommons.org/licenses/by-sa/4.0/
+"""
+_RECIPE = "The scenes follow the recipe of HopNet (Wei and Fink, 2025) and Kubric (Greff et al., 2022).\n"
+_NOTICES = {
+    "official": f"From the RigidFormer release, frankzydou/RigidFormer-MOVi on Hugging Face.\n\n{_SCENES}\n{_MESHES}",
+    "simulated": f"Simulated again by rigidformer-jax, with the bodies in creation order.\n\n{_SCENES}\n{_MESHES}",
+    "altered": f"Simulated by rigidformer-jax. This is not the MOVi benchmark.\n{_RECIPE}\n"
+    f"Some meshes are the user's own, under their own terms. For those that come from KuBasic:\n{_MESHES}",
+    "procedural": f"Simulated by rigidformer-jax from its own shapes (MIT licence). This is not the MOVi benchmark.\n"
+    f"{_RECIPE}",
+    "imported": "Imported by rigidformer-jax. The recordings and meshes keep the terms they came with.\n"
+    f"\nIf they come from HopNet or KuBasic, these apply:\n\n{_SCENES}\n{_MESHES}",
+}
 
 
 class DatasetWriter:
@@ -89,7 +111,7 @@ class DatasetWriter:
 
     def _commit(self) -> None:
         old, own = self._manifest, f"data/{self._name}/"
-        self.add_file(f"{own}LICENSE.txt", NOTICES[self._origin.source].encode())
+        self.add_file(f"{own}LICENSE.txt", _NOTICES[self._origin.source].encode())
         files = {relative: entry for relative, entry in old.files.items() if not relative.startswith(own)}
         to_move = []
         for relative, facts in self._files.items():
@@ -156,7 +178,7 @@ def _is_complete(manifest: Manifest, name: str, origin: Origin) -> bool:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Makes writers of one folder take turns. The lock is in the cache, so that it leaves no trace in the folder."""
+    """Lets one process at a time write a folder. The lock is in the cache, so that it leaves no trace in the folder."""
     path = cache_dir() / "locks" / f"{hashlib.sha256(bytes(folder.resolve())).hexdigest()}.lock"
     lock = file_lock(path)
     try:

@@ -5,7 +5,7 @@ import pytest
 from huggingface_hub import constants
 
 from rigidformer_jax.data.dataset import available_splits, open_dataset
-from rigidformer_jax.data.sources import hub, simulation
+from rigidformer_jax.data.sources import hub, prepare
 from rigidformer_jax.data.splits import SEEDS
 from rigidformer_jax.errors import InputError
 from tests.hub_server import offline, serve_hub
@@ -133,12 +133,12 @@ def test_the_download_that_the_author_advises_opens_and_is_whole(server, release
 
 @pytest.mark.parametrize("first", ["download", "download by hand", "simulation"])
 def test_downloaded_and_simulated_datasets_share_a_folder(server, release, tmp_path, monkeypatch, first):
-    monkeypatch.setattr(simulation, "parallel_map", lambda _, seeds, workers: (official_scene(seed) for seed in seeds))
+    monkeypatch.setattr(prepare, "parallel_map", lambda _, seeds, **options: map(official_scene, seeds))
     out = tmp_path / "out"
     if first == "download by hand":
         shutil.copytree(release, out, ignore=shutil.ignore_patterns("movi_b"))
     elif first == "download":
         hub.download_dataset("movi_a", out)
-    simulation.simulate_dataset("movi_sphere", out, meshes=None, limit_per_split=1)
+    prepare.simulate_dataset("movi_sphere", out, meshes=None, limit_per_split=1)
     hub.download_dataset("movi_a", out)
     assert [len(open_dataset(out, name, split="test").recordings) for name in ("movi_a", "movi_sphere")] == [4, 1]

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from rigidformer_jax.data.sources.simulation import simulate_dataset
 from scipy.spatial.distance import pdist
 from scipy.spatial.transform import Rotation
 
@@ -12,7 +13,6 @@ import rigidformer_jax as rf
 from rigidformer_jax.data.sampling.impacts import ImpactSampler, ImpactSettings
 from rigidformer_jax.data.sampling.packing import PointPacker, SolidPacker
 from rigidformer_jax.data.sampling.tracks import Tracks
-from rigidformer_jax.data.sources.simulation import simulate_dataset
 from rigidformer_jax.geometry.kabsch import kabsch
 from rigidformer_jax.training.prefetcher import plan_capacities
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
-from rigidformer_jax.data.importing import floor_fit
+from rigidformer_jax.data.importing import checks
 from rigidformer_jax.data.importing.checks import check_recording
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError
@@ -34,14 +34,14 @@ def still(*heights):
 
 
 @given(st.integers(0, 999), st.floats(0.2, 3), st.floats(-0.09, 0.09))
-def test_a_body_at_rest_must_touch_the_floor_however_it_is_turned(seed, size, share):
-    turn = Rotation.random(rng=seed)
-    height = -size * turn.apply(MESHES["cube"].vertices)[:, 2].min()
+def test_a_body_at_rest_must_touch_the_floor_however_it_is_rotated(seed, size, fraction):
+    rotation = Rotation.random(rng=seed)
+    height = -size * rotation.apply(MESHES["cube"].vertices)[:, 2].min()
 
     def check(gap):
-        return check_recording(cubes(still(height + gap), size=size, wxyz=turn.as_quat(scalar_first=True)), MESHES)
+        return check_recording(cubes(still(height + gap), size=size, wxyz=rotation.as_quat(scalar_first=True)), MESHES)
 
-    assert check(share * size) is None
+    assert check(fraction * size) is None
     with pytest.raises(InputError, match="into the floor"):
         check(-0.11 * size)
     with pytest.raises(InputError, match="above the floor"):
@@ -57,7 +57,7 @@ def test_a_body_at_rest_must_touch_the_floor_however_it_is_turned(seed, size, sh
     ],
 )
 def test_a_misfit_is_named_with_its_likely_cause(monkeypatch, scene, cause):
-    monkeypatch.setattr(floor_fit, "_HEIGHTS_AT_ONCE", 100)
+    monkeypatch.setattr(checks, "_HEIGHTS_AT_ONCE", 100)
     with pytest.raises(InputError, match=cause):
         check_recording(scene, MESHES)
 
@@ -81,7 +81,7 @@ def test_a_stack_a_held_body_and_an_impact_that_an_engine_sees_late_fit():
     ],
     ids=["slides", "is pushed", "slides on another", "rolls on another"],
 )
-def test_a_supported_body_raises_no_doubt_about_gravity(positions):
+def test_a_supported_body_raises_no_warning_about_gravity(positions):
     assert check_recording(cubes(positions), MESHES) is None
 
 

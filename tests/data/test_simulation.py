@@ -4,8 +4,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from rigidformer_jax.data.dataset import open_dataset
-from rigidformer_jax.data.sources import simulation
-from rigidformer_jax.data.sources.simulation import simulate_dataset
+from rigidformer_jax.data.sources import prepare
+from rigidformer_jax.data.sources.prepare import simulate_dataset
 from rigidformer_jax.engines.kubasic import SHA256, read_kubasic
 from rigidformer_jax.engines.movi import VARIANTS, simulate_scene
 from rigidformer_jax.engines.primitives import primitive_objs
@@ -24,7 +24,7 @@ def test_procedural_scenes_have_the_official_layout_and_say_what_they_are(tmp_pa
     assert not any(column.null_count for column in table.columns)
 
     before = snapshot(tmp_path)
-    monkeypatch.delattr(simulation, "parallel_map")
+    monkeypatch.delattr(prepare, "parallel_map")
     simulate_dataset("movi_b", tmp_path, meshes=None, limit_per_split=1)
     with pytest.raises(InputError, match="already holds movi_b"):
         simulate_dataset("movi_b", tmp_path, meshes=None, limit_per_split=2)

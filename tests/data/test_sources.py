@@ -5,7 +5,7 @@ import time
 import pytest
 
 from rigidformer_jax.data.dataset import open_dataset
-from rigidformer_jax.data.sources.fetch import find_or_fetch
+from rigidformer_jax.data.sources.prepare import find_or_fetch
 from rigidformer_jax.errors import InputError
 from tests.hub_server import offline, serve_hub
 from tests.recordings import snapshot, write_dataset, write_official_release

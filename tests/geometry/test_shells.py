@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.engines.kubasic import read_kubasic
-from rigidformer_jax.engines.shapes import varied_meshes
+from rigidformer_jax.engines.varied import varied_meshes
 from rigidformer_jax.geometry.mesh import Mesh, format_obj, joined, parse_obj, read_mesh, tidied
 from rigidformer_jax.geometry.shells import pieces
 from rigidformer_jax.geometry.solid import part_labels, solid_of_mesh

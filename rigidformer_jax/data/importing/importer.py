@@ -12,9 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from rigidformer_jax.data.dataset import content_digest, open_dataset
-from rigidformer_jax.data.importing import kubric
 from rigidformer_jax.data.importing.checks import check_recording
-from rigidformer_jax.data.importing.npz import read_recording, without_suffix
+from rigidformer_jax.data.importing.readers import SUFFIXES, read_kubric, read_recording, without_suffix
 from rigidformer_jax.data.manifest import Origin
 from rigidformer_jax.data.splits import SEEDS, SPLITS
 from rigidformer_jax.data.writer import writing
@@ -26,7 +25,6 @@ from rigidformer_jax.geometry.mesh import MESH_SUFFIXES, Mesh, read_mesh
 from rigidformer_jax.scene.checks import check_shape
 from rigidformer_jax.terminal import notify, with_progress
 
-_SUFFIXES = (".npz", *kubric.SUFFIXES)
 _SPLIT_FOLDERS = {"val": "validation", **{split: split for split in SPLITS}}
 
 
@@ -53,7 +51,7 @@ def import_dataset(
     root = Path(os.path.commonpath([os.path.abspath(item if item.is_dir() else item.parent) for item in given]))
     mesh_of = functools.cache(functools.partial(_load_shape, root if meshes is None else Path(meshes)))
     recordings, shapes = _read_all(paths, mesh_of, quaternions)
-    scenes = _named_apart({Path(os.path.relpath(path, root)): recording for path, recording in recordings.items()})
+    scenes = _uniquely_named({Path(os.path.relpath(path, root)): recording for path, recording in recordings.items()})
     # A file name need not be UTF-8, but a table's text must.
     scenes = {path: replace(s, name=s.name.encode(errors="backslashreplace").decode()) for path, s in scenes.items()}
     splits = {split: list(scenes.values())} if split else assign_splits(scenes)
@@ -63,7 +61,7 @@ def import_dataset(
     origin = Origin("imported", inputs_sha256=hashlib.sha256(digests.encode()).hexdigest(), splits_overlap=overlap)
     with writing(Path(out), name, origin) as writer:
         if writer is None:
-            _check_same_worlds(splits, out, name)
+            _check_same_environments(splits, out, name)
         else:
             writer.add_meshes(shapes)
             for key, members in splits.items():
@@ -99,8 +97,8 @@ def assign_splits(scenes: Mapping[Path, Recording]) -> dict[str, list[Recording]
     return {"train": recordings[: -2 * held], "validation": recordings[-2 * held : -held], "test": recordings[-held:]}
 
 
-def _check_same_worlds(splits: Mapping[str, Sequence[Recording]], out: PathLike, name: str) -> None:
-    """The digest of the inputs leaves the world out, so it cannot tell that a repeated import states another."""
+def _check_same_environments(splits: Mapping[str, Sequence[Recording]], out: PathLike, name: str) -> None:
+    """The digest of the inputs leaves the environment out, so it cannot tell that a repeated import states another."""
     for split, members in splits.items():
         for held, given in zip(open_dataset(out, name, split=split).recordings, members, strict=True):
             if held.environment != given.environment:
@@ -124,15 +122,15 @@ def _find_recordings(inputs: Sequence[Path]) -> list[Path]:
 
 
 def _is_recording(relative: Path) -> bool:
-    # Kubric leaves other JSON files beside metadata.json, and macOS leaves hidden twins of every file.
-    endings = tuple(suffix if suffix == ".npz" else f"metadata{suffix}" for suffix in _SUFFIXES)
+    # Kubric leaves other JSON files beside metadata.json, and macOS leaves hidden copies of every file.
+    endings = tuple(suffix if suffix == ".npz" else f"metadata{suffix}" for suffix in SUFFIXES)
     return relative.name.lower().endswith(endings) and not any(part.startswith(".") for part in relative.parts)
 
 
 def _read(path: Path, mesh_of: Callable[[str], Mesh], order: str) -> Recording:
-    if not path.name.lower().endswith(_SUFFIXES):
-        raise InputError(f"{path}: a recording's name must end in one of {', '.join(_SUFFIXES)}.")
-    recording = read_recording(path) if path.suffix.lower() == ".npz" else kubric.read_kubric(path, mesh_of)
+    if not path.name.lower().endswith(SUFFIXES):
+        raise InputError(f"{path}: a recording's name must end in one of {', '.join(SUFFIXES)}.")
+    recording = read_recording(path) if path.suffix.lower() == ".npz" else read_kubric(path, mesh_of)
     return replace(recording, quaternions=np.take(recording.quaternions, [order.index(c) for c in "wxyz"], axis=-1))
 
 
@@ -141,22 +139,22 @@ def _read_all(
 ) -> tuple[dict[Path, Recording], dict[str, Mesh]]:
     recordings: dict[Path, Recording] = {}
     meshes: dict[str, Mesh] = {}
-    doubts = []
-    for path in with_progress(paths, "Reading", total=len(paths)):
+    warnings = []
+    for path in with_progress(paths, "Reading"):
         recording = recordings[path] = _read(path, mesh_of, order)
         with naming(path):
             for body, shape in enumerate(recording.shape):
                 with naming(f"body {body}"):
                     meshes[shape] = mesh_of(shape)
-            if doubt := check_recording(recording, meshes):
-                doubts.append(f"{path}: {doubt}")
+            if warning := check_recording(recording, meshes):
+                warnings.append(f"{path}: {warning}")
             if recording.frame_rate != (rate := recordings[paths[0]].frame_rate):
                 raise InputError(
                     f"its frame rate is {recording.frame_rate}, but that of {paths[0]} is {rate}. "
                     "The model counts time in frames, so a dataset has one rate. Import them as two datasets."
                 )
-    if doubts:
-        notify(f"warning: {doubts[0]} This applies to {len(doubts)} of {len(paths)} recordings.")
+    if warnings:
+        notify(f"warning: {warnings[0]} This applies to {len(warnings)} of {len(paths)} recordings.")
     return recordings, meshes
 
 
@@ -180,7 +178,7 @@ def _load_shape(folder: Path, shape: str) -> Mesh:
     return mesh
 
 
-def _named_apart(scenes: dict[Path, Recording]) -> dict[Path, Recording]:
+def _uniquely_named(scenes: dict[Path, Recording]) -> dict[Path, Recording]:
     """Names scenes by their whole relative path if their own names repeat."""
     if len({scene.name for scene in scenes.values()}) == len(scenes):
         return scenes

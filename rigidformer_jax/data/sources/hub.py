@@ -27,7 +27,7 @@ class Repository(NamedTuple):
     revision: str
 
 
-class Checkpoint(NamedTuple):
+class PinnedFile(NamedTuple):
     filename: str
     sha256: str
 
@@ -35,11 +35,11 @@ class Checkpoint(NamedTuple):
 DATASET = Repository("frankzydou/RigidFormer-MOVi", "dataset", "e78514b479b11acfa5d23d28f1211d7830646ff9")
 MODEL = Repository("frankzydou/RigidFormer", "model", "8f2c0a3a157b64e4b310c64a01eee6e4e7e25af6")
 WEIGHTS = {
-    "movi_sphere": Checkpoint(
+    "movi_sphere": PinnedFile(
         "rigidformer_movisphere.pth", "ffb0efc6904b5a63504a5005bb6c4df2e79e8de20641dc205885593747fcf7d9"
     ),
-    "movi_a": Checkpoint("rigidformer_movia.pth", "db2e560f132933e2169ec9f90330e6b0595b3c1656684ca7f31adf95b0bc3d19"),
-    "movi_b": Checkpoint("rigidformer_movib.pth", "7db1dacf8850939a6398028fea71d9d58e75eebd7fc5079e75bd8475e6acf1ec"),
+    "movi_a": PinnedFile("rigidformer_movia.pth", "db2e560f132933e2169ec9f90330e6b0595b3c1656684ca7f31adf95b0bc3d19"),
+    "movi_b": PinnedFile("rigidformer_movib.pth", "7db1dacf8850939a6398028fea71d9d58e75eebd7fc5079e75bd8475e6acf1ec"),
 }
 # By name, since the client's HTTP library differs between its versions.
 _NO_CONNECTION = ("ConnectError", "ConnectTimeout", "ProxyError", "OfflineModeIsEnabled")
@@ -69,9 +69,7 @@ def download_dataset(
         official = Manifest.read(fetcher.fetch(MANIFEST, None).parent)
 
         def fetch(relative: str) -> Path:
-            if relative not in official.files:
-                raise InputError(f"{official.folder / MANIFEST} has no checksum for {relative}.")
-            return fetcher.fetch(relative, official.files[relative]["sha256"])
+            return fetcher.fetch(relative, official.checksum(relative))
 
         writer.add_meshes(kubasic.without_floor(read_meshes(fetch(SHARED_MESH_TABLE))))
         for relative in official.files:

@@ -1,29 +1,71 @@
-"""Reads the `metadata.json` that Kubric writes for a scene."""
+"""Reads a user's recording of one scene: an `.npz` with the dataset's column names, or Kubric's `metadata.json`."""
 
 import gzip
 import json
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
-from rigidformer_jax.data.importing.npz import FLOOR_KEYS, from_arrays, without_suffix
-from rigidformer_jax.data.tables import PROPERTIES
 from rigidformer_jax.engines.movi import NUM_FRAMES, VARIANTS
-from rigidformer_jax.engines.recording import Recording
+from rigidformer_jax.engines.recording import PROPERTIES, Environment, Recording
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.geometry.mesh import Mesh
-from rigidformer_jax.scene.checks import MAX_BODIES, check_limit, refuse_near_misses, shaped
-from rigidformer_jax.scene.environment import FRAME_RATE
+from rigidformer_jax.scene import checks
+from rigidformer_jax.scene.checks import shaped
+from rigidformer_jax.scene.environment import FRAME_RATE, GRAVITY
 
-SUFFIXES = (".json", ".json.gz")
+SUFFIXES = (".npz", ".json", ".json.gz")
+FORMAT_VERSION = 1
+FLOOR_KEYS = ("floor_friction", "floor_restitution")
+_NPZ_KEYS = ("positions", "quaternions", "shape", *PROPERTIES, "frame_rate")
 MAX_JSON_BYTES = 256 * 2**20
 _BODY_KEYS = ("asset_id", "shape", "positions", "quaternions", *PROPERTIES, "scale", "bboxes_3d")
-# As a share of the longest side. Kubric's boxes are those of the rendered meshes, which KuBasic's are 1% from.
+# As a fraction of the longest side. Kubric's boxes are those of the rendered meshes, which KuBasic's are 1% from.
 _BOX_TOLERANCE = 0.1
+
+
+def read_recording(path: Path) -> Recording:
+    """A recording whose arrays fit together. Whether its values make sense is checked separately."""
+    arrays = checks.read_npz(path)
+    with naming(path):
+        return _from_arrays(arrays, without_suffix(path).name)
+
+
+def without_suffix(path: Path) -> Path:
+    """The part of a path that tells scenes apart: `runs/7` for both `runs/7.npz` and `runs/7/metadata.json`."""
+    path = path.absolute()
+    path = (path.with_suffix("") if path.suffix.lower() == ".gz" else path).with_suffix("")
+    return path.parent if path.name == "metadata" else path
+
+
+def _from_arrays(arrays: Mapping[str, Any], name: str, seed: int | None = None) -> Recording:
+    checks.check_version_field(arrays, FORMAT_VERSION)
+    checks.refuse_near_misses(arrays, [*_NPZ_KEYS, *Environment._fields, "format_version"])
+    if missing := [key for key in _NPZ_KEYS if key not in arrays]:
+        raise InputError(f"it lacks {', '.join(missing)}. A recording has {', '.join(_NPZ_KEYS)}.")
+
+    positions = shaped(arrays["positions"], (None, None, 3), "positions [frames, bodies, 3]")
+    frames, bodies, _ = positions.shape
+    checks.check_limit(frames, checks.MAX_FRAMES, "frames")
+    checks.check_limit(bodies, checks.MAX_BODIES, "bodies")
+    if not bodies:
+        raise InputError("it has no bodies.")
+    quaternions = shaped(arrays["quaternions"], (frames, bodies, 4), "quaternions")
+    shape = np.asarray(arrays["shape"])
+    if shape.dtype.kind not in "US" or shape.shape != (bodies,):
+        raise InputError(f"shape must hold one string for each of the {bodies} bodies: the name of its mesh.")
+    fields: dict[str, Any] = {key: shaped(arrays[key], (bodies,), key).astype(np.float64) for key in PROPERTIES}
+    scalars = [key for key in (*FLOOR_KEYS, "frame_rate") if key in arrays]
+    fields |= {key: float(shaped(np.squeeze(arrays[key]), (), key)) for key in scalars}
+    fields["gravity"] = tuple(shaped(arrays.get("gravity", GRAVITY), (3,), "gravity").astype(np.float64).tolist())
+    with np.errstate(over="ignore"):  # What float32 cannot hold becomes infinite, and is reported as that.
+        positions, quaternions = positions.astype(np.float32), quaternions.astype(np.float32)
+    names = tuple(item.decode(errors="replace") if isinstance(item, bytes) else item for item in shape.tolist())
+    return Recording(name=name, seed=seed, positions=positions, quaternions=quaternions, shape=names, **fields)
 
 
 def read_kubric(path: Path, mesh_of: Callable[[str], Mesh]) -> Recording:
@@ -35,7 +77,7 @@ def read_kubric(path: Path, mesh_of: Callable[[str], Mesh]) -> Recording:
         flags = _section(content.get("flags"), *FLOOR_KEYS)
         if not isinstance(instances, list) or not instances:
             raise InputError("it has no bodies: `instances` must be a list of them.")
-        check_limit(len(instances), MAX_BODIES, "bodies")
+        checks.check_limit(len(instances), checks.MAX_BODIES, "bodies")
 
         bodies: list[dict[str, Any]] = []
         for index, instance in enumerate(instances):
@@ -55,8 +97,8 @@ def read_kubric(path: Path, mesh_of: Callable[[str], Mesh]) -> Recording:
             and settings.get("seed") in range(2**31)
         )
         if is_movi:
-            return from_arrays(arrays, f"movi_{int(settings['seed'])}", seed=int(settings["seed"]))
-        return from_arrays(arrays, without_suffix(path).name)
+            return _from_arrays(arrays, f"movi_{int(settings['seed'])}", seed=int(settings["seed"]))
+        return _from_arrays(arrays, without_suffix(path).name)
 
 
 def _read_json(path: Path) -> Any:
@@ -81,7 +123,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _section(value: Any, *known: str) -> dict[str, Any]:
     """The entries of a JSON object that are not null. Anything else has none."""
     entries = value if isinstance(value, dict) else {}
-    refuse_near_misses(entries, known)
+    checks.refuse_near_misses(entries, known)
     return {key: entry for key, entry in entries.items() if entry is not None}
 
 
