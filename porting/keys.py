@@ -1,5 +1,6 @@
 """The author's state dict: which of our tensors each of its keys holds, and the keys that its code never uses."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -197,11 +198,9 @@ def _used_shapes(config: NetworkConfig) -> Shapes:
 
 def _unused_shapes(used: Shapes, width: int) -> Shapes:
     unused: Shapes = {"decoder.state_norm.weight": (width,), "decoder.attn_res_queries.0": (width,)}
-    for layer in (f"decoder.layers.{index}." for index in range(LAYERS)):
-        for copy, original in _SAME_SHAPES.items():
-            unused |= {
-                key.replace(original, copy): shape for key, shape in used.items() if key.startswith(layer + original)
-            }
+    for layer, (copy, original) in itertools.product(range(LAYERS), _SAME_SHAPES.items()):
+        prefix = f"decoder.layers.{layer}.{original}"
+        unused |= {key.replace(original, copy): shape for key, shape in used.items() if key.startswith(prefix)}
     for name, shape in {
         "predictor._pen_obj_proj": (32, width),
         "predictor._pen_state_proj": (32, width),

@@ -120,7 +120,8 @@ class BulletWorld:
                     for track, value in zip(tracks.values(), state, strict=True):
                         track[frame, slot] = value
         shape, *properties = zip(*self._bodies.values(), strict=True)
-        columns = tracks | dict(zip(PROPERTIES, np.array(properties), strict=True)) | self._environment._asdict()
+        columns: dict[str, Any] = dict(zip(PROPERTIES, np.array(properties), strict=True)) | tracks
+        columns |= self._environment._asdict()
         return Recording(name=name, shape=shape, frame_rate=frame_rate, step_rate=self._step_rate, seed=seed, **columns)
 
     def _load(self, obj: bytes, *, size: float, fixed: bool) -> int:
