@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from rigidformer_jax.demo.scenes import thrown_scene
-from rigidformer_jax.engines import bullet_run, newton_run
+from rigidformer_jax.engines import bullet, newton
 from rigidformer_jax.evaluation.scores import position_rmse
 
 SEEDS, FRAMES = range(20), [50, 125, 250]
@@ -16,12 +16,12 @@ def main() -> None:
     for seed in SEEDS:
         start, meshes, _ = thrown_scene(seed)
         raised = dataclasses.replace(start, positions=start.positions + np.array([0, 0, 1e-3], np.float32))
-        bullet, *others = (
+        reference, *others = (
             engine.simulate(scene, meshes, FRAMES[-1] + 1).positions[FRAMES]
-            for engine, scene in ((bullet_run, start), (newton_run, start), (bullet_run, raised))
+            for engine, scene in ((bullet, start), (newton, start), (bullet, raised))
         )
         for each, other in zip(errors.values(), others, strict=True):
-            each.append(position_rmse(other, bullet, np.array([start.num_bodies]))[:, 0])
+            each.append(position_rmse(other, reference, np.array([start.num_bodies]))[:, 0])
     print(f"RMS distance from PyBullet's centres at frames {FRAMES}, in metres, mean of {len(SEEDS)} scenes")
     for name, each in errors.items():
         print(f"{name}: {np.mean(each, axis=0).round(3)}")

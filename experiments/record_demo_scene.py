@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from rigidformer_jax.data.importing.npz import FORMAT_VERSION
-from rigidformer_jax.data.tables import PROPERTIES
+from rigidformer_jax.data.importing.readers import FORMAT_VERSION
 from rigidformer_jax.demo.scenes import RECORDED, thrown_scene
-from rigidformer_jax.engines.bullet_run import simulate
+from rigidformer_jax.engines.bullet import simulate
+from rigidformer_jax.engines.recording import PROPERTIES
 from rigidformer_jax.files import atomic
 
 FRAMES = 501  # enough for the demo's 51 frames at stride 10

@@ -50,9 +50,9 @@ def _find(source: PathLike, weights: Literal["ema", "raw"] | None) -> Model:
     if not path.exists():
         raise InputError(f"{source}: no such file or run folder, and not one of {', '.join(BUNDLED + OFFICIAL)}.")
     if path.suffix in (".pth", ".pt"):
-        from porting.cache import converted
+        from porting.convert import load_converted
 
-        return converted(path, weights).model
+        return load_converted(path, weights)
     if weights is not None:
         raise InputError(f"{source} holds one set of weights, so there is no choice of {weights!r}.")
     return load_weights(path)

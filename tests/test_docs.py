@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from rigidformer_jax.data.sources.simulation import simulate_dataset
+from rigidformer_jax.data.sources.prepare import simulate_dataset
 from rigidformer_jax.networks.weights import save_weights
 from tests import golden, hub_server
 from tests.models import converted, write_pth

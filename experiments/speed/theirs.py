@@ -14,9 +14,9 @@ import rigidformer_jax as rf
 from experiments.speed.turns import Result, Turn, keep_to_two_cores, median_seconds
 from experiments.speed.workloads import WARMUP, Workload
 from porting.author import Author, author_batch, author_code
+from porting.keys import state_of
 from porting.parity.scenes import author_fields
 from porting.settings import author_config
-from porting.state import state_of
 from rigidformer_jax.scene.batch import as_batch
 
 _SLOTS = 16  # as released

@@ -14,7 +14,6 @@ from rigidformer_jax.scene.body import Body
 from rigidformer_jax.scene.checks import ANCHORS
 from rigidformer_jax.scene.environment import GRAVITY
 from rigidformer_jax.scene.scene import Scene
-from rigidformer_jax.world.packed import origin_of
 
 Fields = dict[str, np.ndarray]
 
@@ -79,7 +78,7 @@ def author_fields(scenes: Sequence[Scene], body_slots: int = 0) -> Fields:
         "skip_step_size": np.array([scene.stride for scene in scenes], np.int64),
     }
     for index, scene in enumerate(scenes):
-        origin = origin_of(scene)
+        origin = scene.origin
         for slot, body in enumerate(scene.bodies):
             real = slice(len(body.order))
             fields["obj_positions"][index, :, slot, real] = _three_or_more_frames(body)[:frames] - origin
@@ -92,8 +91,9 @@ def author_fields(scenes: Sequence[Scene], body_slots: int = 0) -> Fields:
 
 def _three_or_more_frames(body: Body) -> Float[np.ndarray, "frames points 3"]:
     """A loss needs a third frame. Where there is none, the body repeats its motion."""
-    if len(body.points) > 2:
-        return body.rigid_points
+    points = np.stack([body.posed(frame) for frame in range(len(body.points))])
+    if len(points) > 2:
+        return points
     rotation = body.rotations[1] @ body.rotations[0].T
-    third = (body.rigid_points[1] - body.positions[1]) @ rotation.T + 2 * body.positions[1] - body.positions[0]
-    return np.concatenate([body.rigid_points, third[None]])
+    third = (points[1] - body.positions[1]) @ rotation.T + 2 * body.positions[1] - body.positions[0]
+    return np.concatenate([points, third[None]])

@@ -51,9 +51,8 @@ def run_prepare(args: argparse.Namespace) -> None:
 
 
 def _prepare_data(args: argparse.Namespace) -> None:
-    from rigidformer_jax.data.sources.fetch import offline_advice
     from rigidformer_jax.data.sources.hub import UnavailableError, download_dataset
-    from rigidformer_jax.data.sources.simulation import simulate_dataset
+    from rigidformer_jax.data.sources.prepare import offline_advice, simulate_dataset
 
     limit = args.limit_per_split
     if args.source != "hub":

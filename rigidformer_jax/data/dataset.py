@@ -133,7 +133,7 @@ class Dataset:
             "anchor_mask": np.ones_like(anchors, dtype=bool),
             "vtx_rank": rank,
             "vtx_part": np.stack([np.pad(part_labels(mesh), (0, slots - len(mesh.vertices))) for mesh in meshes]),
-            "phys_params": recording.properties.astype(np.float32),
+            "phys_params": np.array(recording.properties, np.float32),
             "skip_step_size": np.array(stride, dtype=np.float32),
             "dt": np.array(1, dtype=np.float32),
             "frame_ids": np.array(frame_ids, dtype=np.int32),

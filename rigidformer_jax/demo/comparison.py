@@ -11,7 +11,7 @@ import jax
 
 from rigidformer_jax.demo.scenes import DemoScene
 from rigidformer_jax.dynamics.rollout import rollout
-from rigidformer_jax.engines import bullet, bullet_run, newton_run
+from rigidformer_jax.engines import bullet, newton
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError, install_line, naming
 from rigidformer_jax.evaluation.protocol import WARMUP
@@ -32,7 +32,7 @@ def engines_for(choice: str | None) -> list[str]:
         bullet.import_pybullet()
         return [choice]
     if choice == "newton":
-        newton_run.import_newton()
+        newton.import_newton()
     return [name for name in LABELS if importlib.util.find_spec(name)]
 
 
@@ -43,7 +43,7 @@ def on_device(name: str | None, engines: Sequence[str]) -> Iterator[None]:
         if name is not None:
             stack.enter_context(jax.default_device(_jax_device(name)))
             if "newton" in engines:
-                _, warp = newton_run.import_newton()
+                _, warp = newton.import_newton()
                 stack.enter_context(warp.ScopedDevice(name))
         yield
 
@@ -95,7 +95,7 @@ def compare(model: Model, scene: DemoScene, engines: Sequence[str], *, frames: i
         if name == "newton":
             notify("Running Newton. The first time, it compiles its kernels, which can take a minute.")
         started = time.perf_counter()
-        simulate = newton_run.simulate if name == "newton" else bullet_run.simulate
+        simulate = newton.simulate if name == "newton" else bullet.simulate
         tracks[name] = track(LABELS[name], simulate(scene.recording, scene.meshes, needed))
         seconds[name] = time.perf_counter() - started
     tracks = tracks or {RECORDING: track("Recording", scene.recording)}

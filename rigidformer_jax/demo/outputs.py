@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from rigidformer_jax.data.tables import PROPERTIES
 from rigidformer_jax.demo.comparison import Comparison
+from rigidformer_jax.engines.recording import PROPERTIES
 from rigidformer_jax.errors import install_line
 from rigidformer_jax.evaluation.protocol import WARMUP
 from rigidformer_jax.evaluation.scores import position_rmse

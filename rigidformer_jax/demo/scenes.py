@@ -9,12 +9,10 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.data.dataset import Dataset
-from rigidformer_jax.data.importing.npz import read_recording
-from rigidformer_jax.data.tables import PROPERTIES
+from rigidformer_jax.data.importing.readers import read_recording
 from rigidformer_jax.engines import primitives
 from rigidformer_jax.engines.movi import MATERIALS, BodySpec
-from rigidformer_jax.engines.recording import Recording
-from rigidformer_jax.engines.start import with_poses
+from rigidformer_jax.engines.recording import PROPERTIES, Recording
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.scene.environment import FRAME_RATE
@@ -103,7 +101,7 @@ def dataset_scene(dataset: Dataset, name: str | None, objects: Sequence[int] | N
         if not chosen or len(set(chosen)) < len(chosen) or not set(chosen) <= set(range(recording.num_bodies)):
             raise InputError(f"{about} has objects 0 to {recording.num_bodies - 1}. Name each at most once: {listed}.")
         recording = dataclasses.replace(
-            with_poses(recording, recording.positions[:, chosen], recording.quaternions[:, chosen]),
+            recording.with_poses(recording.positions[:, chosen], recording.quaternions[:, chosen]),
             shape=tuple(recording.shape[index] for index in chosen),
             **{key: getattr(recording, key)[chosen] for key in PROPERTIES},
         )

@@ -55,14 +55,14 @@ def _centre_velocities(world: World, quaternions: Array, angular_velocities: Arr
     return (rotate(centre, quaternions) - rotate(centre, before)) / seconds
 
 
-class PoseSequence(NamedTuple):
+class Poses(NamedTuple):
     """Each body's pose after each step. A point `x` of the body's own frame is at `rotations @ x + positions`."""
 
     positions: Float[Array, "steps bodies 3"]
     rotations: Float[Array, "steps bodies 3 3"]
 
 
-def pure_rollout(model: Model, start: Start, num_steps: int) -> PoseSequence:
+def pure_rollout(model: Model, start: Start, num_steps: int) -> Poses:
     """Steps on from `start`, under `jax.grad`, `jax.jit` and `jax.vmap` too.
 
     Args:
@@ -81,8 +81,8 @@ def pure_rollout(model: Model, start: Start, num_steps: int) -> PoseSequence:
     world = dataclasses.replace(world, **dict(zip(PROPERTIES, properties, strict=True)))
     velocities += _centre_velocities(world, state.quaternions, spins)
 
-    def body(state: State, _: None) -> tuple[State, PoseSequence]:
+    def body(state: State, _: None) -> tuple[State, Poses]:
         state = step(model, world, state)
-        return state, PoseSequence(state.positions, rotation_matrix(state.quaternions))
+        return state, Poses(state.positions, rotation_matrix(state.quaternions))
 
     return jax.lax.scan(body, state.replace(velocities=velocities, angular_velocities=spins), length=num_steps)[1]

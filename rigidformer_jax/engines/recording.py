@@ -10,6 +10,7 @@ from jaxtyping import Float, Float32, Float64
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.geometry.quaternions import rotation_matrix
 from rigidformer_jax.physics.flight import mean_velocities, velocity_after
+from rigidformer_jax.scene.checks import Properties
 from rigidformer_jax.scene.environment import FLOOR, GRAVITY
 
 # A recording's arrays: those with one number for each body, and those with this many for each frame and body.
@@ -64,9 +65,8 @@ class Recording:
         return self.positions.shape[1]
 
     @property
-    def properties(self) -> Float64[np.ndarray, "bodies 3"]:
-        """Mass, friction and restitution, as the networks take them."""
-        return np.stack([self.mass, self.friction, self.restitution], axis=-1)
+    def properties(self) -> list[Properties]:
+        return list(map(Properties, self.mass, self.friction, self.restitution))
 
     @property
     def environment(self) -> Environment:

@@ -116,20 +116,21 @@ def warmup_batches(dataset: Dataset, cases: Sequence[EvalCase]) -> list[Batch]:
     """The frames that the model is given in each case. Posing a mesh once for all cases saves most of the time."""
     scenes: dict[EvalCase, list[Scene]] = {case: [] for case in cases}
     for recording, orders in zip(dataset.recordings, dataset.point_orders, strict=True):
-        if not (own := [case for case in cases if recording in case.recordings]):
+        if not (held := [case for case in cases if recording in case.recordings]):
             continue
-        frames = [step * case.stride for case in own for step in range(case.warmup)]
+        frames = [step * case.stride for case in held for step in range(case.warmup)]
         meshes = [dataset.meshes[shape] for shape in recording.shape]
         points = [recording.world_points(body, mesh, frames) for body, mesh in enumerate(meshes)]
         solids = [solid_of_mesh(mesh).scaled(size) for mesh, size in zip(meshes, recording.size, strict=True)]
+        shapes = [size * mesh.vertices for mesh, size in zip(meshes, recording.size, strict=True)]
         positions = recording.positions[frames].astype(np.float64)
         rotations = rotation_matrix(recording.quaternions[frames])
-        properties, at = recording.properties, slice(0, 0)
-        for case in own:
+        physical, at = recording.properties, slice(0, 0)
+        for case in held:
             at = slice(at.stop, at.stop + case.warmup)
             # Not through `make_body`: posed meshes are rigid already, and it refuses anchors that training accepts.
             bodies = (
-                Body(xyz[at], xyz[at], xyz[0], orders[i], positions[at, i], rotations[at, i], properties[i], solids[i])
+                Body(xyz[at], shapes[i], xyz[0], orders[i], positions[at, i], rotations[at, i], physical[i], solids[i])
                 for i, xyz in enumerate(points)
             )
             scenes[case].append(Scene(tuple(bodies), case.stride, recording.frame_rate))

@@ -8,9 +8,10 @@ from jaxtyping import Bool, Int
 
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.geometry.quaternions import IDENTITY, rotation_matrix
-from rigidformer_jax.scene.body import Properties, make_body, point_order
+from rigidformer_jax.scene.body import make_body, point_order
 from rigidformer_jax.scene.checks import (
     ANCHORS,
+    Properties,
     as_array,
     check_finite,
     check_shape,

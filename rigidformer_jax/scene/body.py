@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -10,17 +9,11 @@ from jaxtyping import Float, Int
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.geometry.farthest import farthest_point_order
 from rigidformer_jax.geometry.solid import Solid, solid_of
-from rigidformer_jax.scene.checks import ANCHORS, check_finite, check_properties, check_shape, is_collinear
+from rigidformer_jax.scene.checks import ANCHORS, Properties, check_finite, check_properties, check_shape, is_collinear
 
 # In metres. Below the first, a misfit is float32 rounding. Up to the second it is sensor noise.
 _ROUNDING = 1e-5
 _NOISE = 0.03
-
-
-class Properties(NamedTuple):
-    mass: float  # kg
-    friction: float
-    restitution: float
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -130,8 +130,14 @@ def check_shape(points: Float[np.ndarray, "points 3"]) -> None:
         raise InputError("its points are collinear, which leaves its rotation undetermined.")
 
 
+class Properties(NamedTuple):
+    mass: float  # kg
+    friction: float
+    restitution: float
+
+
 def check_properties(mass: float, friction: float, restitution: float) -> None:
-    for name, value in (("mass", mass), ("friction", friction), ("restitution", restitution)):
+    for name, value in Properties(mass, friction, restitution)._asdict().items():
         check_property(name, value)
 
 

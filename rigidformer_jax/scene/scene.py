@@ -13,12 +13,13 @@ from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.files import PathLike
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.geometry.quaternions import IDENTITY, rotate, rotation_matrix
-from rigidformer_jax.scene.body import Body, Properties, make_body
+from rigidformer_jax.scene.body import Body, make_body
 from rigidformer_jax.scene.checks import (
     MAX_BODIES,
     MAX_BODY_POINTS,
     MAX_FRAMES,
     MAX_SCENE_POINTS,
+    Properties,
     as_array,
     check_finite,
     check_limit,

@@ -12,9 +12,9 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from rigidformer_jax.data.dataset import Dataset, available_splits, open_dataset
-from rigidformer_jax.data.sources.fetch import find_or_fetch
+from rigidformer_jax.data.sources.prepare import find_or_fetch
 from rigidformer_jax.errors import InputError
-from rigidformer_jax.evaluation.selection import check_scenes, selection_score
+from rigidformer_jax.evaluation.scores import check_scenes, selection_score
 from rigidformer_jax.networks.model import Model
 from rigidformer_jax.networks.network import Tensors
 from rigidformer_jax.training.devices import Devices, OutOfMemory, is_primary, together

@@ -11,8 +11,7 @@ from rigidformer_jax.files import PathLike
 from rigidformer_jax.geometry.mesh import Mesh, read_mesh
 from rigidformer_jax.scene.body import Body
 from rigidformer_jax.viewing.clip import MODEL, TRUTH, Clip, Track
-from rigidformer_jax.viewing.page import write_page
-from rigidformer_jax.viewing.player import Layout
+from rigidformer_jax.viewing.page import TruthLayout, write_page
 
 
 def write_viewer(
@@ -21,7 +20,7 @@ def write_viewer(
     *,
     scene: int = 0,
     meshes: Sequence[PathLike | Mesh | None] | None = None,
-    layout: Layout = "beside",
+    layout: TruthLayout = "beside",
     title: str = "Rollout",
 ) -> None:
     """Writes one scene of what `rollout` returned as a new HTML file, which plays offline.

@@ -12,8 +12,14 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.geometry.quaternions import rotate
-from rigidformer_jax.scene.body import Properties
-from rigidformer_jax.scene.checks import as_array, check_finite, check_property, gravity_vector, unit_quaternions
+from rigidformer_jax.scene.checks import (
+    Properties,
+    as_array,
+    check_finite,
+    check_property,
+    gravity_vector,
+    unit_quaternions,
+)
 from rigidformer_jax.scene.environment import FLOOR, GRAVITY, GRAVITY_TOLERANCE, Floor
 from rigidformer_jax.world.packed import PackedState, PackedWorld
 

@@ -9,7 +9,7 @@ import pytest
 
 from rigidformer_jax.cli.main import main
 from rigidformer_jax.data.dataset import available_splits, open_dataset
-from rigidformer_jax.data.importing import kubric as kubric_files
+from rigidformer_jax.data.importing import readers as kubric_files
 from rigidformer_jax.geometry.mesh import Mesh, format_obj
 from rigidformer_jax.geometry.quaternions import product, rotation_matrix
 from rigidformer_jax.scene.checks import MAX_BODIES, MAX_FRAMES

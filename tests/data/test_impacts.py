@@ -12,7 +12,7 @@ import rigidformer_jax as rf
 from rigidformer_jax.data.sampling.impacts import ImpactSampler, ImpactSettings
 from rigidformer_jax.data.sampling.packing import PointPacker, SolidPacker
 from rigidformer_jax.data.sampling.tracks import Tracks
-from rigidformer_jax.data.sources.simulation import simulate_dataset
+from rigidformer_jax.data.sources.prepare import simulate_dataset
 from rigidformer_jax.training.prefetcher import plan_capacities
 
 PLAIN = ImpactSettings(3, (1, 5), (1, 1), (1,), (0.45, 0, 0.25, 0.3), 0, 0, 0)

@@ -139,7 +139,7 @@ def test_bodies_of_any_number_and_size_are_thrown_inwards_from_clear_places(size
 
 def test_the_device_is_given_to_jax_and_to_warp(monkeypatch):
     warp, default, update = mock.MagicMock(), mock.MagicMock(), mock.Mock()
-    monkeypatch.setattr("rigidformer_jax.engines.newton_run.import_newton", lambda: (None, warp))
+    monkeypatch.setattr("rigidformer_jax.engines.newton.import_newton", lambda: (None, warp))
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(jax, "devices", lambda platform=None: [platform] if platform else ["first", "second"])
     monkeypatch.setattr(jax, "default_device", default)

@@ -47,7 +47,7 @@ def test_procedural_bodies_start_as_the_benchmarks_do_and_land_on_the_floor():
 def test_simulating_prints_nothing_and_loads_no_jax():
     script = """
 import sys
-import rigidformer_jax.cli.import_command, rigidformer_jax.cli.prepare_command
+import rigidformer_jax.cli.data_commands
 from rigidformer_jax.engines import movi, primitives
 movi.simulate_scene(movi.VARIANTS["movi_sphere"], primitives.primitive_objs(), 8)
 print("jax" in sys.modules)

@@ -1,11 +1,11 @@
 import jax
 import numpy as np
 import pytest
+from rigidformer_jax.world.placement import place
 from scipy.spatial import KDTree
 
 from rigidformer_jax.geometry.nearest import to_nearest
 from rigidformer_jax.world.capacity import Sizes, shared_capacity
-from rigidformer_jax.world.placement import place
 from rigidformer_jax.world.segments import starts
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import rigidformer_jax as rf
-from rigidformer_jax.data.sources.simulation import simulate_dataset
+from rigidformer_jax.data.sources.prepare import simulate_dataset
 from rigidformer_jax.engines.primitives import cube
-from rigidformer_jax.engines.shapes import varied_meshes
+from rigidformer_jax.engines.varied import varied_meshes
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.networks.compact.contacts import Partners
 from tests.scenes import MATERIAL

@@ -4,7 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from rigidformer_jax.networks.precision import Transposed, matmul, resolve, stored
+from rigidformer_jax.backend import resolve
+from rigidformer_jax.networks.precision import Transposed, matmul, stored
 
 
 def test_a_stack_of_transposed_kernels_and_each_of_them_multiply_as_plain_ones_do():

@@ -15,8 +15,8 @@ from rigidformer_jax.networks.compact.solids import Dimensions, Parts, Solids
 from rigidformer_jax.networks.rigidformer.points import Points
 from rigidformer_jax.networks.rigidformer.tiles import Tiles, lay_tiles
 from rigidformer_jax.physics.flight import mean_velocities
-from rigidformer_jax.scene.body import Properties, point_order
-from rigidformer_jax.scene.checks import ANCHORS
+from rigidformer_jax.scene.body import point_order
+from rigidformer_jax.scene.checks import ANCHORS, Properties
 from rigidformer_jax.scene.environment import FRAME_RATE
 from rigidformer_jax.world.capacity import TILE, Capacity, Sizes
 from rigidformer_jax.world.layout import Layout, Placement, on_host

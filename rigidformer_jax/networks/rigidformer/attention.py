@@ -49,7 +49,7 @@ class _Attention(nnx.Module):
         self.out = Dense.new(config.token_width, config.token_width, rng, stack)
 
     def _rotated(self, query: Array, key: Array, query_rope: Rope, key_rope: Rope, mode: Mode) -> tuple[Array, Array]:
-        # With the factors known first, the norm and the rotation are one pass, and no float32 copy is written between them.
+        # With the factors known first, the norm and the rotation are one pass, with no float32 copy between them.
         query_factor, key_factor = jax.lax.optimization_barrier(
             (self.query_norm.factor(query), self.key_norm.factor(key))
         )
