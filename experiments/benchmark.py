@@ -6,6 +6,7 @@
 """
 
 import argparse
+import itertools
 import json
 import os
 import tempfile
@@ -21,7 +22,7 @@ from rigidformer_jax.backend import Precision
 from rigidformer_jax.files import atomic, cache_dir
 from rigidformer_jax.networks.model import read_settings
 
-SECTIONS = ("steps", "growth", "updates", "evaluate", "cpu", "waiting")
+SECTIONS = ("steps", "scans", "growth", "updates", "evaluate", "cpu", "waiting")
 _CPU_ONLY = {"JAX_PLATFORMS": "cpu"}
 
 
@@ -40,6 +41,8 @@ def _steps(
 def _our_jobs(sections: list[str], preset: str, data: Path, weights: Path) -> Iterator[Job]:
     for workload in TABLE if "steps" in sections else ():
         yield from _steps(workload, ("high", "bfloat16"), 400, data, weights)
+    for workload, source in itertools.product(TABLE[:4:2], (weights, "compact")) if "scans" in sections else ():
+        yield Job(f"scan, {workload}, {Path(source).stem}", partial(ours.scan_time, workload, data, source, 400))
     for grid in GROWTH if "growth" in sections else ():
         yield from _steps(grid, ("bfloat16",), 48, data, weights)
     for dataset, windows in UPDATES.items() if "updates" in sections else ():

@@ -57,6 +57,25 @@ def step_time(
     return result | {"ms": 1e3 * seconds / steps, "steps": steps} | _memory()
 
 
+def scan_time(workload: Workload, data: Path, weights: Path | str, steps: int, turn: Turn) -> Result:
+    """A user's own `lax.scan` over `rf.step`, from checked scenes to states on the host, beside `rf.rollout`."""
+    model, scenes = rf.load(weights), workload.scenes(data)
+
+    @jax.jit
+    def scan(model: rf.Model, world: rf.World, state: rf.State) -> rf.State:
+        return jax.lax.scan(lambda state, _: (rf.step(model, world, state),) * 2, state, length=steps)[1]
+
+    calls = {
+        "ms": lambda: jax.device_get(scan(model, *rf.reset(model, scenes))),
+        "rollout_ms": lambda: rf.rollout(model, scenes, WARMUP + steps),
+    }
+    for call in calls.values():
+        call()
+    turn()
+    result = {name: 1e3 * median_seconds(call) / steps for name, call in calls.items()}
+    return result | {"ratio": result["ms"] / result["rollout_ms"]}
+
+
 def step_time_on_two_cores(workload: Workload, data: Path, weights: Path, turn: Turn) -> Result:
     keep_to_two_cores()
     return step_time(workload, data, weights, "high", 16, None, turn)

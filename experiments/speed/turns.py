@@ -73,9 +73,10 @@ def keep_to_two_cores() -> None:
 
 
 def median_seconds(work: Callable[[], object], repeats: int = 3) -> float:
-    times = []
-    for _ in range(repeats):
+    """Of at least `repeats` calls, and of as many as fill a second."""
+    times: list[float] = []
+    while len(times) < repeats or sum(times) < 1:
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)
-    return sorted(times)[repeats // 2]
+    return sorted(times)[len(times) // 2]

@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.scene.batch import as_batch
-from rigidformer_jax.scene.body import Body
+from rigidformer_jax.scene.body import ROUNDING, Body
 from rigidformer_jax.scene.checks import ANCHORS
 from rigidformer_jax.scene.environment import GRAVITY
 from rigidformer_jax.scene.scene import Scene
@@ -92,6 +92,7 @@ def author_fields(scenes: Sequence[Scene], body_slots: int = 0) -> Fields:
 def _three_or_more_frames(body: Body) -> Float[np.ndarray, "frames points 3"]:
     """A loss needs a third frame. Where there is none, the body repeats its motion."""
     points = np.stack([body.posed(frame) for frame in range(len(body.points))])
+    points = body.points if np.abs(points - body.points).max() < ROUNDING else points
     if len(points) > 2:
         return points
     rotation = body.rotations[1] @ body.rotations[0].T

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -11,7 +10,6 @@ from rigidformer_jax.backend import Precision
 from rigidformer_jax.geometry.arrays import UP
 from rigidformer_jax.networks.mode import Mode
 from rigidformer_jax.networks.network import ContextT, Network, Prediction
-from rigidformer_jax.scene.checks import ANCHORS
 from rigidformer_jax.scene.environment import ALLOWED_DEPTH
 from rigidformer_jax.world.packed import PackedState, PackedWorld, ShapesT
 
@@ -31,8 +29,6 @@ def advance(
 ) -> Step:
     """One step from each of T states."""
     prediction = moved, acceleration = network(world, context, state, mode)
-    chex.assert_trees_all_equal_shapes(moved, state)
-    chex.assert_shape(acceleration, (*state.centres.shape[:2], ANCHORS, 3))
     with jax.named_scope("floor"):
         # The lift becomes part of the next step's velocity, as it does in the author's rollout.
         lift = jnp.maximum(0.0, -ALLOWED_DEPTH - world.shapes.lowest(moved.pose))[..., None] * UP

@@ -97,7 +97,7 @@ def _compiled_chunk(**options: bool | str) -> jax.stages.Wrapped:
 def run_chunks(network: Network, world: PackedWorld, state: PackedState, *, steps: int, precision: Precision) -> Path:
     weights, structure = jax.tree.flatten(network)
     world, state = jax.device_put((world, state))
-    chunk = _compiled_chunk(**rollout_options(precision, bodies=len(world.mass), large_matrices=network.large_matrices))
+    chunk = _compiled_chunk(**rollout_options(precision, bodies=len(world.mass)))
     chunks = []
     for _ in range(-(-steps // CHUNK)):
         state, arrays = chunk(weights, world, state, structure, precision)

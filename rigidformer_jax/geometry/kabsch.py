@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from rigidformer_jax.geometry.arrays import matmul_f32, rotated
@@ -11,6 +12,9 @@ from rigidformer_jax.geometry.quaternions import normalised, product, rotate, ro
 _SQUARINGS = 18
 # Four squarings take a leading eigenvalue of at least 1/4 to no less than 4^-16, far from underflow.
 _SQUARINGS_PER_RESCALE = 4
+# |q|^2 R(q) is a quadratic form in q. These are its coefficients [4, 4, 3, 3], by the polarisation identity.
+_PLUS, _MINUS = (2 * np.eye(4)[:, None] + sign * np.eye(4) for sign in (1, -1))
+_FORM = np.subtract(*(np.sum(q**2, -1)[..., None, None] * rotation_matrix(q) for q in (_PLUS, _MINUS))).round() / 8
 
 
 @jax.jit
@@ -32,18 +36,6 @@ def _trace(matrix: Float[Array, "... n n"]) -> Float[Array, "... 1 1"]:
     return sum(matrix[..., i, i, None, None] for i in range(matrix.shape[-1]))  # type: ignore[return-value]
 
 
-def _horn(matrix: Float[Array, "... 3 3"]) -> Float[Array, "... 4 4"]:
-    """The symmetric N with `q^T N q = trace(R(q)^T matrix)` for every unit quaternion (Horn, 1987)."""
-    (xx, xy, xz), (yx, yy, yz), (zx, zy, zz) = (jnp.unstack(row, axis=-1) for row in jnp.unstack(matrix, axis=-2))
-    entries = [
-        *(xx + yy + zz, zy - yz, xz - zx, yx - xy),
-        *(zy - yz, xx - yy - zz, xy + yx, xz + zx),
-        *(xz - zx, xy + yx, yy - xx - zz, yz + zy),
-        *(yx - xy, xz + zx, yz + zy, zz - xx - yy),
-    ]
-    return jnp.stack(entries, axis=-1).reshape(*xx.shape, 4, 4)
-
-
 @jax.custom_jvp
 def _nearest_rotation(matrix: Float[Array, "... 3 3"]) -> Float[Array, "... 4"]:
     """The quaternion of the rotation R that maximises `trace(R^T matrix)`.
@@ -51,18 +43,17 @@ def _nearest_rotation(matrix: Float[Array, "... 3 3"]) -> Float[Array, "... 4"]:
     It is the leading eigenvector of Horn's matrix, found here by repeated squaring: a few elementwise operations,
     where an SVD is a solver call.
     """
+    horn = jnp.sum((matrix / _norm(matrix))[..., None, None, :, :] * _FORM.astype(matrix.dtype), axis=(-2, -1))
     # The eigenvalues lie within +-sqrt(3) and add up to zero, so this has positive ones that add up to one.
-    power = (_horn(matrix / _norm(matrix)) + 1.75 * jnp.eye(4, dtype=matrix.dtype)) / 7
+    power = (horn + 1.75 * jnp.eye(4, dtype=matrix.dtype)) / 7
     for done in range(1, _SQUARINGS + 1):
         power = matmul_f32(power, power)
         if done % _SQUARINGS_PER_RESCALE == 0:
             power = power / _trace(power)
-    # Every row is now a multiple of the eigenvector. The longest has the least rounding error.
-    longest, length = power[..., 0, :], power[..., 0, :1]
-    for row in range(1, 4):
-        diagonal = power[..., row, row, None]
-        longest, length = jnp.where(diagonal > length, power[..., row, :], longest), jnp.maximum(diagonal, length)
-    return normalised(longest)
+    # Every row is now a multiple of the eigenvector, and the longest has the least rounding error. It must be picked by
+    # a reduction, which is computed once: the compiler may copy the squarings, and the copies' lengths drift apart.
+    longest = jnp.argmax(jnp.diagonal(power, axis1=-2, axis2=-1), axis=-1)
+    return normalised(jnp.sum(jnp.where(jnp.arange(4)[:, None] == longest[..., None, None], power, 0), axis=-2))
 
 
 @_nearest_rotation.defjvp

@@ -34,7 +34,6 @@ class Network(nnx.Module, Generic[ShapesT, ContextT]):
     config_type: ClassVar[type]
     shapes_type: ClassVar[type[Shapes]]
     limits: ClassVar[Limits] = Limits()
-    large_matrices: ClassVar[bool] = False  # whether it pays to tune their multiplications
 
     def __init__(self, config: Any, rng: np.random.Generator | None = None) -> None:
         """Draws starting weights from `rng`. Without one they are placeholders."""

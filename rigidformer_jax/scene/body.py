@@ -12,7 +12,7 @@ from rigidformer_jax.geometry.solid import Solid, solid_of
 from rigidformer_jax.scene.checks import ANCHORS, Properties, check_finite, check_properties, check_shape, is_collinear
 
 # In metres. Below the first, a misfit is float32 rounding. Up to the second it is sensor noise.
-_ROUNDING = 1e-5
+ROUNDING = 1e-5
 _NOISE = 0.03
 
 
@@ -66,7 +66,7 @@ def make_body(
         frame = int(np.argmax(misfit > tolerance))
         raise _not_rigid(f"frames 0 and {frame}", misfit[frame])
     first = points[0]
-    if misfit.max() > _ROUNDING:
+    if misfit.max() > ROUNDING:
         first = ((points - centres[:, None]) @ rotations).mean(axis=0) + centres[0]
 
     if reference is None:
@@ -93,7 +93,7 @@ def make_body(
                 f"{apart.max():.2g} m apart. Quaternions must have w first."
             )
         # A velocity is the difference of two poses, so their noise would become motion.
-        if apart.max() > _ROUNDING:
+        if apart.max() > ROUNDING:
             positions, orientations = fitted
     if parts is not None:
         solid = solid_of(shape, parts)

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -78,9 +79,11 @@ class Trainer:
             mode = Mode(self.precision, not self.freeze_statistics, axis, self.dropout_rate, seed)
             network = self.kind.of(self.network_config, state.weights | parameters)
             step = advance(network, world, network.context(world.layout, world.shapes, mode), inputs, mode)
+            chex.assert_trees_all_equal_shapes(step.state, truth)
             losses = self.losses(
                 step if self.teacher_forcing else _with_earlier_gradients(step, world), truth, world, mode
             )
+            chex.assert_rank(list(losses.values()), 0)
             return losses["loss"], (losses, network.tensors(nnx.BatchStat))
 
         gradients, (losses, statistics) = jax.grad(objective, has_aux=True)(self._parameters(state.weights))

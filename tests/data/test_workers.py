@@ -13,7 +13,8 @@ from rigidformer_jax.data.workers import parallel_map
 
 IMPORT = f"from {parallel_map.__module__} import parallel_map"
 WAITING = f"""{IMPORT}
-import time
+import signal, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
 try:
     parallel_map(lambda _: (print(flush=True), time.sleep(60)), range(99), description="", workers=2)
 except KeyboardInterrupt:

@@ -49,7 +49,7 @@ def test_a_scene_too_short_to_score_is_left_out(small_model, dataset_of):
 
 @pytest.mark.parametrize("function", [selection_score, check_scenes])
 def test_scenes_that_cannot_be_scored_are_an_error_and_no_score(small_model, dataset_of, monkeypatch, function):
-    monkeypatch.setattr(Model, "pack", None)  # Nothing is rolled out.
+    monkeypatch.setattr(Model, "folded", None)  # Nothing is rolled out.
     with pytest.raises(InputError, match="test split of own: no scene has the 41 frames"):
         function(dataclasses.replace(small_model, strides=(20,)), dataset_of(falling(1)))
     giant = dataclasses.replace(falling(7), size=np.array([0.5, 20]))
@@ -58,7 +58,7 @@ def test_scenes_that_cannot_be_scored_are_an_error_and_no_score(small_model, dat
 
 
 def test_good_scenes_pass_the_check_without_a_rollout(small_model, dataset_of, monkeypatch):
-    monkeypatch.setattr(Model, "pack", None)
+    monkeypatch.setattr(Model, "folded", None)
     assert check_scenes(small_model, dataset_of(falling(1), falling(2, frames=3))) is None
 
 

@@ -132,7 +132,7 @@ def test_the_best_checkpoint_stays_until_a_better_one_of_its_update_is_written(t
 
     def note(score, weights):
         writer = RunWriter(run, RunSettings(1, 1, 1, 1), updates=0)
-        writer.note_validation(3, score, weights, weights)
+        writer.log_validation(3, score, weights, weights)
         writer.close()
 
     note(0.5, tree(1))
@@ -153,7 +153,7 @@ arrays = {f"layer{i}": np.random.rand(30_000) for i in range(30)}
 for limit in (0, 1000, 100_000):
     writer = RunWriter(RunFolder(pathlib.Path(str(limit))), RunSettings(1, 1, 1, 1), updates=0)
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, -1))
-    writer.note(1, {"loss": 1.0})
+    writer.log(1, {"loss": 1.0})
     writer.save(1, types.SimpleNamespace(updates=1, weights=arrays, ema=arrays, optimizer=arrays))
     try:
         writer.close()

@@ -29,7 +29,7 @@ def join(monkeypatch):
     monkeypatch.setattr(distributed, "_jax", runtime)
     monkeypatch.setattr(jax.config, "update", settings.__setitem__)
     monkeypatch.setattr(distributed.config, "update", settings.__setitem__)
-    monkeypatch.setattr(jax.distributed, "initialize", distributed.TrainState().initialize)
+    monkeypatch.setattr(jax.distributed, "initialize", distributed.State().initialize)
 
     def run(*arguments, **variables):
         with mock.patch.dict(os.environ, {name: str(value) for name, value in variables.items()}, clear=True):

@@ -32,7 +32,6 @@ class RigidFormer(Network[Points, Context]):
     kind = "released"
     config_type = NetworkConfig
     shapes_type = Points
-    large_matrices = True
 
     def __init__(self, config: NetworkConfig, rng: Rng = None) -> None:
         super().__init__(config)
