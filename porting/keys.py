@@ -9,6 +9,7 @@ import numpy as np
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.networks.rigidformer.config import LAYERS, LEVELS, SCALES, NetworkConfig
 from rigidformer_jax.networks.rigidformer.network import RigidFormer
+from rigidformer_jax.networks.weights import check_tensors
 
 Form = Literal["same", "linear", "conv", "batched"]
 Columns = tuple[int, int, int]  # from and to which of how many equal parts of our last axis
@@ -220,15 +221,7 @@ def state_of(network: RigidFormer) -> dict[str, np.ndarray]:
 
 def network_of(state: Mapping[str, np.ndarray], config: NetworkConfig) -> RigidFormer:
     """Our network. Every used key must be there, in its shape. Unused ones are not looked at, and no other may be."""
-    shapes = _used_shapes(config)
-    unknown = state.keys() - state_shapes(config).keys()
-    for fault, keys in (("missing", shapes.keys() - state.keys()), ("unknown", unknown)):
-        if keys:
-            others = f", and {len(keys) - 1} more" if len(keys) > 1 else ""
-            raise InputError(f"tensor {min(keys)} is {fault}{others}.")
-    for key, shape in shapes.items():
-        if state[key].shape != shape:
-            raise InputError(f"tensor {key} has shape {list(state[key].shape)}, but the config implies {list(shape)}.")
-        if not np.isfinite(state[key]).all():
-            raise InputError(f"tensor {key} is not finite.")
+    used = _used_shapes(config)
+    unused = _unused_shapes(used, config.token_width)
+    check_tensors({key: tensor for key, tensor in state.items() if key not in unused}, used)
     return RigidFormer.of(config, to_ours(state, config))

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from flax.traverse_util import unflatten_dict
+
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.networks.model import View
 from rigidformer_jax.networks.rigidformer.config import LAYERS, LEVELS, REGISTERS, NetworkConfig
@@ -111,14 +113,7 @@ def author_config(network_config: NetworkConfig, strides: Sequence[int], view: V
     flat |= {_SIZES: "object_scales.json", f"{_STRIDES}.enable": True, f"{_STRIDES}.step_sizes": list(strides)}
     if view != "full":
         flat |= {f"{_VIEW}.enable": True, f"{_VIEW}.completion": _COMPLETION if view == "completed" else None}
-    config: dict[str, Any] = {}
-    for key, value in flat.items():
-        *parents, leaf = key.split(".")
-        section_values = config
-        for parent in parents:
-            section_values = section_values.setdefault(parent, {})
-        section_values[leaf] = value
-    return config
+    return unflatten_dict(flat, sep=".")
 
 
 def read_config(config: Mapping[str, Any]) -> tuple[NetworkConfig, tuple[int, ...]]:

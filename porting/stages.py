@@ -1,18 +1,17 @@
 """Runs our network on the author's batch fields, and returns every stage in the author's padded shapes."""
 
 import functools
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float
-from numpy.typing import ArrayLike
 
+from porting.parity.scenes import Fields
 from rigidformer_jax.backend import Precision
 from rigidformer_jax.dynamics.advance import advance
 from rigidformer_jax.geometry.arrays import matmul_f32, rotated
-from rigidformer_jax.networks.mode import Mode
+from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.rigidformer.config import LAYERS, REGISTERS, SCALES
 from rigidformer_jax.networks.rigidformer.network import RigidFormer
 from rigidformer_jax.networks.rigidformer.points import Points
@@ -77,10 +76,7 @@ def _teacher_forced(network: RigidFormer, windows: GivenWindows, precision: Prec
 
 
 def teacher_forced(
-    network: RigidFormer,
-    fields: Mapping[str, ArrayLike],
-    precision: Precision = "highest",
-    capacity: Capacity | None = None,
+    network: RigidFormer, fields: Fields, precision: Precision = "highest", capacity: Capacity | None = None
 ) -> dict[str, np.ndarray]:
     """Each stage as [scenes, steps, body slots, ...], with zeros for padding. Step t predicts entry t + 2.
 
@@ -120,15 +116,12 @@ def padded_bodies(x: Float[np.ndarray, "T O ..."], batch: Batch, placement: Plac
 
 def padded_points(x: Float[np.ndarray, "T K P C"], batch: Batch, placement: Placement) -> np.ndarray:
     """Values in our tiles, as [scenes, T, body slots, point slots, C]."""
-    orders = [body.order for scene in batch.scenes for body in scene.bodies]
-    by_rank = np.concatenate(
-        [first + np.argsort(own) for first, own in zip(starts(placement.sizes.points), orders, strict=True)]
-    )
-    tiles, source = lay_tiles(placement, starts(placement.sizes.points))
-    real = np.flatnonzero(tiles.rank < tiles.counts[tiles.owner, None])
-    place = real[np.argsort(source.ravel()[real])]
+    bodies, counts = [body for scene in batch.scenes for body in scene.bodies], placement.sizes.points
+    rank = np.concatenate([np.argsort(body.order) for body in bodies])
+    place, number = np.divmod(rank, np.repeat(placement.sizes.tiles, counts))
+    tile = lay_tiles(placement, starts(counts))[0].of_body[np.repeat(placement.slot, counts), number]
     padded = np.zeros((len(x), *batch.point_mask.shape, x.shape[-1]), x.dtype)
-    padded[:, batch.point_mask] = x.reshape(len(x), -1, x.shape[-1])[:, place[by_rank]]
+    padded[:, batch.point_mask] = x[:, tile, place]
     return padded.swapaxes(0, 1)
 
 

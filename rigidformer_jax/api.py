@@ -44,7 +44,7 @@ def _find(source: PathLike, weights: Literal["ema", "raw"] | None) -> Model:
         source = fetch_weights(str(source))
     path = Path(source)
     if path.is_dir():
-        from rigidformer_jax.training.export import read_model
+        from rigidformer_jax.training.run_folder import read_model
 
         return read_model(path, weights or "ema")
     if not path.exists():

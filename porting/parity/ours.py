@@ -16,10 +16,8 @@ from porting.stages import GivenWindows, padded_points, teacher_forced
 from rigidformer_jax import presets
 from rigidformer_jax.dynamics.rollout import by_scene, run_chunks
 from rigidformer_jax.dynamics.trajectory import Trajectory
-from rigidformer_jax.networks.folding import fold
-from rigidformer_jax.networks.mode import Mode
-from rigidformer_jax.networks.model import settings_of
-from rigidformer_jax.networks.network import Prediction
+from rigidformer_jax.networks.model import fold, settings_of
+from rigidformer_jax.networks.network import Mode, Prediction
 from rigidformer_jax.networks.rigidformer.network import Context, RigidFormer
 from rigidformer_jax.networks.rigidformer.points import Points, point_features
 from rigidformer_jax.scene.batch import Batch, as_batch

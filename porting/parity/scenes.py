@@ -78,11 +78,10 @@ def author_fields(scenes: Sequence[Scene], body_slots: int = 0) -> Fields:
         "skip_step_size": np.array([scene.stride for scene in scenes], np.int64),
     }
     for index, scene in enumerate(scenes):
-        origin = scene.origin
         for slot, body in enumerate(scene.bodies):
             real = slice(len(body.order))
-            fields["obj_positions"][index, :, slot, real] = _three_or_more_frames(body)[:frames] - origin
-            fields["ref_obj_positions"][index, slot, real] = body.reference - origin
+            fields["obj_positions"][index, :, slot, real] = _three_or_more_frames(body)[:frames] - scene.origin
+            fields["ref_obj_positions"][index, slot, real] = body.reference - scene.origin
             fields["anchor_idx"][index, slot] = body.order[:ANCHORS]
             fields["vtx_rank"][index, slot, real] = np.argsort(body.order)
             fields["phys_params"][index, slot] = body.properties
@@ -91,7 +90,7 @@ def author_fields(scenes: Sequence[Scene], body_slots: int = 0) -> Fields:
 
 def _three_or_more_frames(body: Body) -> Float[np.ndarray, "frames points 3"]:
     """A loss needs a third frame. Where there is none, the body repeats its motion."""
-    points = np.stack([body.posed(frame) for frame in range(len(body.points))])
+    points = body.shape @ body.rotations.mT + body.positions[:, None]
     points = body.points if np.abs(points - body.points).max() < ROUNDING else points
     if len(points) > 2:
         return points

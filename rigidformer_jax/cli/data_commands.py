@@ -32,6 +32,7 @@ def prepare_arguments(parser: argparse.ArgumentParser) -> None:
 def run_prepare(args: argparse.Namespace) -> None:
     from rigidformer_jax.data.manifest import Manifest
     from rigidformer_jax.data.sources.hub import fetch_weights
+    from rigidformer_jax.data.sources.prepare import download_or_advise, simulate_dataset
     from rigidformer_jax.engines import varied
     from rigidformer_jax.engines.kubasic import WHERE_TO_GET
 
@@ -43,25 +44,14 @@ def run_prepare(args: argparse.Namespace) -> None:
         raise InputError("--meshes is only for --source simulate.")
 
     if args.assets != "weights":
-        _prepare_data(args)
+        if args.source == "hub":
+            download_or_advise(args.dataset, args.out, args.limit_per_split, local_files_only=args.local_files_only)
+        else:
+            simulate_dataset(args.dataset, args.out, meshes=args.meshes, limit_per_split=args.limit_per_split)
         say(Manifest.read(args.out).describe(args.dataset))
     if args.assets != "data":
         path = fetch_weights(args.dataset, local_files_only=args.local_files_only)
         say(f"The official weights for {args.dataset} are in {path}. Use them with --weights {args.dataset}")
-
-
-def _prepare_data(args: argparse.Namespace) -> None:
-    from rigidformer_jax.data.sources.hub import UnavailableError, download_dataset
-    from rigidformer_jax.data.sources.prepare import offline_advice, simulate_dataset
-
-    limit = args.limit_per_split
-    if args.source != "hub":
-        simulate_dataset(args.dataset, args.out, meshes=args.meshes, limit_per_split=limit)
-        return
-    try:
-        download_dataset(args.dataset, args.out, limit_per_split=limit, local_files_only=args.local_files_only)
-    except UnavailableError as error:
-        raise InputError(f"{error}\n\n{offline_advice(args.dataset, limit)}") from None
 
 
 def import_arguments(parser: argparse.ArgumentParser) -> None:

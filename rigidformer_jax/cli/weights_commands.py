@@ -35,7 +35,7 @@ def _checkpoint(text: str) -> str | int:
 
 def run_export(args: argparse.Namespace) -> None:
     from rigidformer_jax.networks.weights import save_weights
-    from rigidformer_jax.training.export import read_model
+    from rigidformer_jax.training.run_folder import read_model
 
     if args.out.suffix != ".safetensors":
         raise InputError(f"{args.out} must end in .safetensors. `convert` makes a .pth file from that.")

@@ -8,8 +8,7 @@ from jaxtyping import Array, Float
 
 from rigidformer_jax.backend import Precision
 from rigidformer_jax.geometry.arrays import UP
-from rigidformer_jax.networks.mode import Mode
-from rigidformer_jax.networks.network import ContextT, Network, Prediction
+from rigidformer_jax.networks.network import ContextT, Mode, Network, Prediction
 from rigidformer_jax.scene.environment import ALLOWED_DEPTH
 from rigidformer_jax.world.packed import PackedState, PackedWorld, ShapesT
 

@@ -14,10 +14,8 @@ import numpy as np
 from rigidformer_jax.backend import Precision, kernel_form, resolve
 from rigidformer_jax.dynamics.advance import advance
 from rigidformer_jax.errors import InputError, naming
-from rigidformer_jax.networks.folding import fold
-from rigidformer_jax.networks.mode import Mode
-from rigidformer_jax.networks.model import Model
-from rigidformer_jax.networks.network import Network
+from rigidformer_jax.networks.model import Model, fold
+from rigidformer_jax.networks.network import Mode, Network
 from rigidformer_jax.scene.batch import Batch, as_batch
 from rigidformer_jax.scene.environment import GRAVITY_TOLERANCE
 from rigidformer_jax.scene.scene import Scene

@@ -8,15 +8,8 @@ from pathlib import Path
 
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.errors import InputError, naming
-from rigidformer_jax.evaluation.protocol import (
-    EvalCase,
-    PoseSequence,
-    cases_of,
-    free_flight,
-    model_poses,
-    strides_of,
-    warmup_batches,
-)
+from rigidformer_jax.evaluation import protocol
+from rigidformer_jax.evaluation.protocol import EvalCase, PoseSequence
 from rigidformer_jax.evaluation.scores import Scorer, Scores, Values
 from rigidformer_jax.evaluation.summary import Summary, caveats, or_none, summarise
 from rigidformer_jax.files import PathLike, atomic
@@ -48,28 +41,28 @@ def evaluate(
         InputError: if `out` is taken, the frame rates differ, no scene is long enough, the model refuses a scene, or
             a rollout is not finite.
     """
-    strides = strides_of(model)
+    strides = protocol.strides_of(model)
     if model is not None and model.frame_rate != dataset.frame_rate:
         raise InputError(
             f"{dataset.title}: its frame rate is {dataset.frame_rate:g} Hz, "
             f"but the weights are for {model.frame_rate:g} Hz."
         )
-    cases = cases_of(dataset, strides)
+    cases = protocol.cases_of(dataset, strides)
 
     # Entered before the work, so that a folder which is taken or cannot be written costs no time.
     with atomic(out) as folder:
         folder.mkdir()
         scorer, results = Scorer(dataset.meshes), []
         if model is not None:
-            batches = warmup_batches(dataset, cases)
+            batches = protocol.warmup_batches(dataset, cases)
             with naming(dataset.title):
                 for batch, case in zip(batches, cases, strict=True):
                     case.check(model, batch)
         for index, case in with_progress(enumerate(cases), "Evaluating strides", total=len(cases)):
             with naming(f"stride {case.stride}"):
-                predicted = None if model is None else model_poses(model, batches[index], case)
+                predicted = None if model is None else protocol.model_poses(model, batches[index], case)
             if on_rollout is not None:
-                on_rollout(folder, case, predicted or free_flight(case))
+                on_rollout(folder, case, predicted or protocol.free_flight(case))
             results.append(scorer.score(case, predicted))
 
         from rigidformer_jax.evaluation.figures import write_plot  # Matplotlib is slow to import.

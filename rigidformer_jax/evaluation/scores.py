@@ -15,15 +15,9 @@ from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.dynamics.rollout import Diverged, rollout
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError, naming
+from rigidformer_jax.evaluation import protocol
 from rigidformer_jax.evaluation.penetration import CollisionShape, scene_penetration
-from rigidformer_jax.evaluation.protocol import (
-    EvalCase,
-    PoseSequence,
-    cases_of,
-    free_flight,
-    warmup_batches,
-    without_padding,
-)
+from rigidformer_jax.evaluation.protocol import EvalCase, PoseSequence
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.geometry.quaternions import conjugate, product
 from rigidformer_jax.networks.model import Model
@@ -83,7 +77,7 @@ class Scorer:
 
     def score(self, case: EvalCase, predicted: PoseSequence | None) -> Scores:
         """Without `predicted`, free flight itself is what is scored."""
-        flight = free_flight(case)
+        flight = protocol.free_flight(case)
         baseline = scene_errors(flight, case.truth, case.bodies)
         errors = baseline if predicted is None else scene_errors(predicted, case.truth, case.bodies)
         return Scores(
@@ -120,7 +114,7 @@ def selection_score(model: Model, dataset: Dataset) -> float:
     """
     case, batch = _prepared(dataset, min(model.strides))
     try:
-        positions = without_padding(rollout(model, batch, case.num_steps), "positions")
+        positions = protocol.without_padding(rollout(model, batch, case.num_steps), "positions")
     except Diverged:
         return math.inf
     except InputError:
@@ -141,6 +135,6 @@ def check_scenes(model: Model, dataset: Dataset) -> None:
 def _prepared(dataset: Dataset, stride: int) -> tuple[EvalCase, Batch]:
     prepared = _PREPARED.setdefault(dataset, {})
     if stride not in prepared:
-        (case,) = cases_of(dataset, [stride])
-        prepared[stride] = case, warmup_batches(dataset, [case])[0]
+        (case,) = protocol.cases_of(dataset, [stride])
+        prepared[stride] = case, protocol.warmup_batches(dataset, [case])[0]
     return prepared[stride]

@@ -119,12 +119,12 @@ def pairs_that_meet(boxes: Float[np.ndarray, "n 2 3"]) -> Iterator[tuple[int, in
         yield from ((first, second) for first, second in (start + np.argwhere(meet)).tolist() if first < second)
 
 
-def depth_beyond(first: Parts, second: Parts, least: float) -> float | None:
-    """The shortest translation that would separate the deepest pair of parts, if it is longer than `least`."""
-    depth = least
-    for own, other in _candidates(first, second, least):
+def depth_beyond(first: Parts, second: Parts, beyond: float) -> float | None:
+    """The shortest translation that would separate the deepest pair of parts, if it is longer than `beyond`."""
+    depth = beyond
+    for own, other in _candidates(first, second, beyond):
         depth = _expanding_polytope(own, other, depth)
-    return depth if depth > least else None
+    return depth if depth > beyond else None
 
 
 def room_to_fall(upper: Parts, lower: Parts, *, most: float, sunk: float) -> float:
@@ -144,11 +144,12 @@ def room_to_fall(upper: Parts, lower: Parts, *, most: float, sunk: float) -> flo
     return most
 
 
-def _candidates(first: Parts, second: Parts, least: float, fall: float = 0) -> Iterator[tuple[Corners, Corners]]:
-    """The pairs of parts that may overlap by more than `least`, within a `fall` of `first`."""
+def _candidates(first: Parts, second: Parts, beyond: float, fall: float = 0) -> Iterator[tuple[Corners, Corners]]:
+    """The pairs of parts that may overlap by more than `beyond`, within a `fall` of `first`."""
     own, other = (first @ AXES.T)[:, None], second @ AXES.T
     bounds = interval_overlap(own.min(axis=2), own.max(axis=2), other.min(axis=1), other.max(axis=1))
-    for i, j in np.argwhere((bounds + fall * np.abs(AXES[:, 2])).min(axis=-1) > least):
+    for i, j in np.argwhere((bounds + fall * np.abs(AXES[:, 2])).min(axis=-1) > beyond):
         apart = first[i].mean(axis=0) - second[j].mean(axis=0)
-        if (second[j] @ apart).max() - (first[i] @ apart).min() + fall * abs(apart[2]) >= least * np.linalg.norm(apart):
+        overlap = (second[j] @ apart).max() - (first[i] @ apart).min() + fall * abs(apart[2])
+        if overlap >= beyond * np.linalg.norm(apart):
             yield first[i], second[j]

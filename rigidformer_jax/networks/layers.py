@@ -6,7 +6,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from rigidformer_jax.networks.mode import Mode
+from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.precision import matmul, narrow, widen
 
 # None gives zeros: a network to load weights into. Drawing on the host makes the start the same on every device.

@@ -1,7 +1,8 @@
-"""A network together with what it was trained for."""
+"""A network with what it was trained for, and its folded forms: faster weights for the same function."""
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -9,13 +10,50 @@ import jax
 import numpy as np
 from flax import nnx
 
-from rigidformer_jax.backend import Precision, kernel_form, resolve
+from rigidformer_jax.backend import FOLDING_OPTIONS, KernelForm, Precision, kernel_form, resolve
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.networks.compact.network import Compact
-from rigidformer_jax.networks.folding import Folds
+from rigidformer_jax.networks.layers import Dense
 from rigidformer_jax.networks.network import Network
+from rigidformer_jax.networks.precision import narrow, stored
 from rigidformer_jax.networks.rigidformer.network import RigidFormer
 from rigidformer_jax.scene.scene import Scene
+
+
+def fold(network: Network, precision: Precision, form: KernelForm = "plain") -> Network:
+    """Merges BatchNorm and adjacent linear layers, and stores kernels in this form."""
+    network = nnx.clone(network)
+    network.merge_layers()
+    for _, layer in nnx.iter_graph(network):
+        if type(layer) is Dense:
+            layer.kernel.set_value(stored(layer.kernel.get_value(), precision, form))
+            if layer.bias is not None:
+                layer.bias.set_value(narrow(layer.bias.get_value(), precision))
+    return network
+
+
+compiled_fold = jax.jit(fold, static_argnums=(1, 2), compiler_options=FOLDING_OPTIONS)
+
+
+class Folds:
+    """Keeps a network's folded forms for as long as it is not edited."""
+
+    def __init__(self) -> None:
+        self._weights: list[jax.Array] = []
+        self._structure: object = jax.tree.structure([])
+        self._forms: dict[tuple[Precision, KernelForm], Network] = {}
+
+    def of(self, network: Network, precision: Precision, form: KernelForm) -> Network:
+        weights, structure = jax.tree.flatten(network)
+        # An edit replaces a JAX array, but can change a NumPy array in place and leave no sign.
+        if not all(isinstance(weight, jax.Array) for weight in weights):
+            return compiled_fold(network, precision, form)
+        if structure != self._structure or not all(map(operator.is_, weights, self._weights)):
+            self._weights, self._structure, self._forms = weights, structure, {}
+        if (precision, form) not in self._forms:
+            self._forms[precision, form] = compiled_fold(network, precision, form)
+        return self._forms[precision, form]
+
 
 NETWORKS: Mapping[str, type[Network]] = {network.kind: network for network in (RigidFormer, Compact)}
 
@@ -40,9 +78,12 @@ def read_settings(settings: Mapping[str, Any]) -> tuple[type[Network], Any]:
     kind = fields.pop("kind", None)
     if kind not in NETWORKS:
         raise InputError(f"model.kind is {kind!r}, but it must be one of {', '.join(NETWORKS)}.")
-    known = {field.name for field in dataclasses.fields(NETWORKS[kind].config_type)}
-    if unknown := sorted(fields.keys() - known):
-        raise InputError(f"a {kind} network has no setting {', '.join(unknown)}.")
+    types = {field.name: field.type for field in dataclasses.fields(NETWORKS[kind].config_type)}
+    for name, value in fields.items():
+        if name not in types:
+            raise InputError(f"a {kind} network has no setting {name}.")
+        if types[name] is int and not (isinstance(value, int) and value > 0):
+            raise InputError(f"model.{name} is {value!r}, but it must be a positive whole number.")
     return NETWORKS[kind], NETWORKS[kind].config_type(**fields)
 
 

@@ -48,15 +48,20 @@ def load_weights(path: PathLike) -> Model:
         except (KeyError, TypeError):
             raise InputError(_FOREIGN) from None
 
-        shapes = {name: tensor.shape for name, tensor in kind(config).tensors().items()}
-        if different := sorted(shapes.keys() ^ tensors.keys()):
-            raise InputError(f"tensor {different[0]} is {'missing' if different[0] in shapes else 'unknown'}.")
-        for name, tensor in tensors.items():
-            if tensor.shape != shapes[name]:
-                raise InputError(f"tensor {name} has shape {list(tensor.shape)}, not {list(shapes[name])}.")
-            if not np.isfinite(tensor).all():
-                raise InputError(f"tensor {name} is not finite.")
+        check_tensors(tensors, {name: tensor.shape for name, tensor in kind(config).tensors().items()})
         return Model(kind.of(config, jax.device_put(tensors)), *trained_for, view=view)
+
+
+def check_tensors(tensors: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    for fault, names in (("missing", shapes.keys() - tensors.keys()), ("unknown", tensors.keys() - shapes.keys())):
+        if names:
+            others = f", and {len(names) - 1} more" if len(names) > 1 else ""
+            raise InputError(f"tensor {min(names)} is {fault}{others}.")
+    for name, tensor in tensors.items():
+        if (found := tensor.shape) != shapes[name]:
+            raise InputError(f"tensor {name} has shape {list(found)}, but the config implies {list(shapes[name])}.")
+        if not np.isfinite(tensor).all():
+            raise InputError(f"tensor {name} is not finite.")
 
 
 def _read_verified(path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

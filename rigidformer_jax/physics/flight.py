@@ -4,13 +4,7 @@ from __future__ import annotations
 
 from jaxtyping import Float
 
-from rigidformer_jax.geometry.quaternions import (
-    AnyArray,
-    conjugate,
-    from_rotation_vector,
-    product,
-    to_rotation_vector,
-)
+from rigidformer_jax.geometry.quaternions import AnyArray, conjugate, from_rotation_vector, product, to_rotation_vector
 
 
 def mean_velocities(

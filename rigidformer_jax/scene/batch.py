@@ -8,18 +8,9 @@ from jaxtyping import Bool, Int
 
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.geometry.quaternions import IDENTITY, rotation_matrix
+from rigidformer_jax.scene import checks
 from rigidformer_jax.scene.body import make_body, point_order
-from rigidformer_jax.scene.checks import (
-    ANCHORS,
-    Properties,
-    as_array,
-    check_finite,
-    check_shape,
-    check_version_field,
-    refuse_near_misses,
-    shaped,
-    unit_quaternions,
-)
+from rigidformer_jax.scene.checks import ANCHORS, Properties, as_array, check_finite, shaped
 from rigidformer_jax.scene.environment import FRAME_RATE
 from rigidformer_jax.scene.scene import Scene, check_size, check_timing
 
@@ -87,8 +78,8 @@ def _read(batch: Mapping[str, Any]) -> Batch:
 
 def _fields(batch: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """The fields that are present, each with its full shape."""
-    check_version_field(batch, FORMAT_VERSION)
-    refuse_near_misses(batch, [*_REQUIRED, *_OPTIONAL, "format_version"])
+    checks.check_version_field(batch, FORMAT_VERSION)
+    checks.refuse_near_misses(batch, [*_REQUIRED, *_OPTIONAL, "format_version"])
     if missing := [name for name in _REQUIRED if name not in batch]:
         raise InputError(f"{', '.join(missing)} missing. A scene needs {', '.join(_REQUIRED)}.")
     if ("positions" in batch) != ("quaternions" in batch):
@@ -119,7 +110,7 @@ def _scene(fields: Mapping[str, Any], real: Bool[np.ndarray, " O"], mask: Bool[n
     stride, frame_rate = _timing(fields)
     rotations = None
     if "quaternions" in fields:
-        rotations = rotation_matrix(unit_quaternions(np.where(real[:, None], fields["quaternions"], IDENTITY)))
+        rotations = rotation_matrix(checks.unit_quaternions(np.where(real[:, None], fields["quaternions"], IDENTITY)))
     bodies = []
     for slot in np.flatnonzero(real):
         with naming(f"body {slot}"):
@@ -151,7 +142,7 @@ def _order(
     if len(anchors) != ANCHORS:
         raise InputError(f"anchor_idx must name {ANCHORS} different real points.")
     if order is None:
-        check_shape(reference)
+        checks.check_shape(reference)
         order = point_order(reference)
         return order[np.argsort(~np.isin(order, anchors), kind="stable")]
     if set(order[:ANCHORS]) != set(anchors):

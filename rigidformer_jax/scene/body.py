@@ -1,7 +1,6 @@
 """One rigid body: its points in each frame, and what is derived from them."""
 
 import dataclasses
-import functools
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -27,22 +26,11 @@ class Body:
     positions: Float[np.ndarray, "frames 3"]  # of its own frame
     rotations: Float[np.ndarray, "frames 3 3"]
     properties: Properties
-    known_solid: Solid | None = None
-    whole: "Body | None" = None  # the body that this one was cut from, which keeps the solid for both
-
-    @functools.cached_property
-    def solid(self) -> Solid:
-        """The body's volume in its own frame: its mesh's convex parts, or else the convex hull of its points."""
-        if self.whole:
-            return self.whole.solid
-        return self.known_solid or solid_of(self.shape)
-
-    def posed(self, frame: int) -> Float[np.ndarray, "points 3"]:
-        return self.shape @ self.rotations[frame].T + self.positions[frame]
+    solid: Solid  # in its own frame: its mesh's convex parts, or else the convex hull of its points
 
     def cut(self, frames: slice) -> "Body":
         paths = {name: getattr(self, name)[frames] for name in ("points", "positions", "rotations")}
-        return dataclasses.replace(self, whole=self, **paths)
+        return dataclasses.replace(self, **paths)
 
 
 def make_body(
@@ -95,9 +83,7 @@ def make_body(
         # A velocity is the difference of two poses, so their noise would become motion.
         if apart.max() > ROUNDING:
             positions, orientations = fitted
-    if parts is not None:
-        solid = solid_of(shape, parts)
-    return Body(points, shape, reference, order, positions, orientations, properties, solid)
+    return Body(points, shape, reference, order, positions, orientations, properties, solid or solid_of(shape, parts))
 
 
 def point_order(points: Float[np.ndarray, "points 3"], count: int | None = None) -> Int[np.ndarray, " count"]:

@@ -16,16 +16,9 @@ from rigidformer_jax.geometry.overlap import boxes_meet, room_to_fall
 from rigidformer_jax.geometry.quaternions import rotation_matrix
 from rigidformer_jax.geometry.solid import Solid, part_labels, solid_of
 from rigidformer_jax.physics.flight import displacement, orientation_after
+from rigidformer_jax.scene import checks
 from rigidformer_jax.scene.body import point_order
-from rigidformer_jax.scene.checks import (
-    ANCHORS,
-    MAX_BODY_POINTS,
-    MAX_SCENE_POINTS,
-    check_finite,
-    check_limit,
-    check_shape,
-    shaped,
-)
+from rigidformer_jax.scene.checks import ANCHORS, MAX_BODY_POINTS, check_finite, check_limit, shaped
 from rigidformer_jax.scene.environment import ALLOWED_DEPTH, Floor
 
 Points = Float[np.ndarray, "points 3"]
@@ -51,7 +44,7 @@ def read_shapes(
             if counts[-1] > MAX_BODY_POINTS:
                 raise InputError(f"{counts[-1]:,} points are past the limit of {MAX_BODY_POINTS:,}. Set max_points.")
             total += counts[-1]
-            check_limit(total, MAX_SCENE_POINTS, "points in one scene")
+            check_limit(total, checks.MAX_SCENE_POINTS, "points in one scene")
     return read, counts
 
 
@@ -75,7 +68,7 @@ def sized_shapes(
             if max_points is not None and len(mesh.vertices) > max_points:
                 points[mesh] = mesh.vertices[np.sort(point_order(mesh.vertices, max_points))]
             with naming(name):
-                check_shape(points[mesh])
+                checks.check_shape(points[mesh])
     solids = {mesh: solid_of(mesh.vertices, part_labels(mesh)) for mesh in points}
     sized = list(zip(meshes, sizes, strict=True))
     return [size * points[mesh] for mesh, size in sized], [solids[mesh].scaled(size) for mesh, size in sized]

@@ -13,22 +13,9 @@ from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.files import PathLike
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.geometry.quaternions import IDENTITY, rotate, rotation_matrix
+from rigidformer_jax.scene import checks
 from rigidformer_jax.scene.body import Body, make_body
-from rigidformer_jax.scene.checks import (
-    MAX_BODIES,
-    MAX_BODY_POINTS,
-    MAX_FRAMES,
-    MAX_SCENE_POINTS,
-    Properties,
-    as_array,
-    check_finite,
-    check_limit,
-    check_properties,
-    check_property,
-    gravity_vector,
-    shaped,
-    unit_quaternions,
-)
+from rigidformer_jax.scene.checks import Properties, as_array, check_finite, check_limit, shaped
 from rigidformer_jax.scene.environment import FLOOR, FRAME_RATE, GRAVITY, Floor
 from rigidformer_jax.scene.meshes import first_two_frames, is_file, read_shapes, sized_shapes, starting_velocities
 from rigidformer_jax.scene.overlaps import find_overlap
@@ -123,7 +110,7 @@ class Scene:
         """
         check_timing(stride, frame_rate)
         gravity, floor = _environment(gravity, floor)
-        check_limit(len(points), MAX_BODIES, "bodies")
+        check_limit(len(points), checks.MAX_BODIES, "bodies")
         paths = [shaped(path, (None, None, 3), f"body {index}'s array") for index, path in enumerate(points)]
         check_size([path.shape[1] for path in paths], len(paths[0]) if paths else 0)
         properties = _properties(len(paths), mass, friction, restitution)
@@ -176,14 +163,14 @@ class Scene:
         check_timing(stride, frame_rate)
         gravity, floor = _environment(gravity, floor)
         count = len(meshes)
-        check_limit(count, MAX_BODIES, "bodies")
+        check_limit(count, checks.MAX_BODIES, "bodies")
         sizes, properties = _each(size, count, "size"), _properties(count, mass, friction, restitution)
         names = [f"body {index} ({mesh})" if is_file(mesh) else f"body {index}" for index, mesh in enumerate(meshes)]
         for name, scale, own in zip(names, sizes, properties, strict=True):
             with naming(name):
                 if not 0 < scale < np.inf:
                     raise InputError(f"its size is {scale:g}, but it must be positive.")
-                check_properties(*own)
+                checks.check_properties(*own)
 
         positions = as_array(positions, "positions").astype(np.float64)
         is_start = positions.ndim < 3
@@ -191,7 +178,7 @@ class Scene:
         check_finite(positions, "positions", *("frame", "body")[is_start:])
         if quaternions is None:
             quaternions = np.broadcast_to(IDENTITY, (*positions.shape[:-1], 4))
-        quaternions = unit_quaternions(shaped(quaternions, (*positions.shape[:-1], 4), "quaternions"))
+        quaternions = checks.unit_quaternions(shaped(quaternions, (*positions.shape[:-1], 4), "quaternions"))
         if not is_start and (velocities is not None or angular_velocities is not None):
             raise InputError("give either poses over time, or one starting pose with velocities.")
         linear, angular = starting_velocities(count, velocities, angular_velocities)
@@ -222,16 +209,16 @@ def check_timing(stride: float, frame_rate: float) -> None:
 def check_size(point_counts: Sequence[int], frames: int) -> None:
     if len(point_counts) == 0:
         raise InputError("the scene has no bodies.")
-    check_limit(len(point_counts), MAX_BODIES, "bodies")
-    check_limit(max(point_counts), MAX_BODY_POINTS, f"points in body {np.argmax(point_counts)}")
-    check_limit(sum(point_counts), MAX_SCENE_POINTS, "points in one scene")
-    check_limit(frames, MAX_FRAMES, "frames")
+    check_limit(len(point_counts), checks.MAX_BODIES, "bodies")
+    check_limit(max(point_counts), checks.MAX_BODY_POINTS, f"points in body {np.argmax(point_counts)}")
+    check_limit(sum(point_counts), checks.MAX_SCENE_POINTS, "points in one scene")
+    check_limit(frames, checks.MAX_FRAMES, "frames")
     if frames < 2:
         raise InputError(f"a velocity needs at least 2 frames, but the scene has {frames}.")
 
 
 def _environment(gravity: ArrayLike, floor: Floor | None) -> tuple[tuple[float, ...], Floor | None]:
-    vector = shaped(gravity_vector(as_array(gravity, "gravity")), (3,), "gravity")
+    vector = shaped(checks.gravity_vector(as_array(gravity, "gravity")), (3,), "gravity")
     check_finite(vector, "gravity")
     if floor is not None:
         if not isinstance(floor, Floor):
@@ -239,8 +226,8 @@ def _environment(gravity: ArrayLike, floor: Floor | None) -> tuple[tuple[float, 
         with naming("the floor"):
             floor = Floor(*(float(shaped(value, (), name)) for name, value in floor._asdict().items()))
             check_finite(np.array(floor.height), "its height")
-            check_property("friction", floor.friction)
-            check_property("restitution", floor.restitution)
+            checks.check_property("friction", floor.friction)
+            checks.check_property("restitution", floor.restitution)
     return tuple((vector + 0.0).tolist()), floor
 
 

@@ -11,18 +11,15 @@ from ml_collections import ConfigDict
 
 from rigidformer_jax.backend import resolve
 from rigidformer_jax.data.dataset import Dataset
-from rigidformer_jax.data.sampling.impacts import ImpactSampler, ImpactSettings
 from rigidformer_jax.data.sampling.packing import PACKERS, Packer
+from rigidformer_jax.data.sampling.samplers import ImpactSampler, ImpactSettings, UniformSampler, UniformSettings
 from rigidformer_jax.data.sampling.tracks import Sampler, Tracks
-from rigidformer_jax.data.sampling.uniform import UniformSampler, UniformSettings
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.networks.model import NETWORKS, read_settings
 from rigidformer_jax.scene.environment import FRAME_RATE
-from rigidformer_jax.training.loss import distance_losses, huber_losses
-from rigidformer_jax.training.optimizer import AdamWRecipe, MuonRecipe
-from rigidformer_jax.training.parametrisation import Scaled, Standard
+from rigidformer_jax.training.optimizer import AdamWRecipe, MuonRecipe, Scaled, Standard
 from rigidformer_jax.training.run_writer import RunSettings
-from rigidformer_jax.training.update import Trainer
+from rigidformer_jax.training.update import Trainer, distance_losses, huber_losses
 
 CHOICES: Mapping[str, Mapping[str, Any]] = {
     "model.kind": NETWORKS,
@@ -53,6 +50,7 @@ _RANGES = {
     **{f"windows.{name}_probability": _FRACTION for name in ("rotation", "permutation")},
     **{f"windows.{name}_share": _FRACTION for name in ("disturbed", "late", "rolled")},
     "training.batch_size": (1, 2**20),
+    **{f"run.{name}": (1, math.inf) for name in ("log_every", "checkpoint_every", "keep_checkpoints")},
     "training.epochs": (1, 2**31),
     "training.updates_per_epoch": (0, 2**31),
     "training.capacities": (1, 3),
@@ -102,12 +100,7 @@ def check_config(config: ConfigDict) -> None:
     values = flat(config)
     for key in CHOICES:
         chosen(key, values[key])
-    for key, value in values.items():
-        least, most = _RANGES.get(key, (0, math.inf))
-        for number in value if isinstance(value, tuple) else (value,):
-            if not isinstance(number, str) and not (least <= number <= most and math.isfinite(number)):
-                allowed = f"be finite and {least:g} or more" if most == math.inf else f"lie between {least} and {most}"
-                raise InputError(f"{key} is {value}, but it must {allowed}.")
+    check_ranges(values)
     for key, neutral in _RELEASED_ONLY.items():
         if config.model.kind != "released" and values.get(key, neutral) != neutral:
             raise InputError(f"{key} is {values[key]}, but a {config.model.kind} network takes only {neutral}.")
@@ -117,6 +110,15 @@ def check_config(config: ConfigDict) -> None:
     resolve(config.training.precision)
     (settings, _), keys = _part(config, "windows.sampler")
     settings(**keys)
+
+
+def check_ranges(values: Mapping[str, Any]) -> None:
+    for key, value in values.items():
+        low, high = _RANGES.get(key, (0, math.inf))
+        for number in value if isinstance(value, tuple) else (value,):
+            if not isinstance(number, str) and not (low <= number <= high and math.isfinite(number)):
+                allowed = f"be finite and {low:g} or more" if high == math.inf else f"lie between {low} and {high}"
+                raise InputError(f"{key} is {value}, but it must {allowed}.")
 
 
 def check_warmup(config: ConfigDict, *, updates_per_epoch: int) -> None:

@@ -20,7 +20,7 @@ from rigidformer_jax.networks.network import Tensors
 from rigidformer_jax.training.devices import Devices, OutOfMemory, is_primary, together
 from rigidformer_jax.training.loop import Display, Loop, Outcome
 from rigidformer_jax.training.prefetcher import Prefetcher, plan_capacities
-from rigidformer_jax.training.recipe import check_config, check_warmup, make_batches, make_trainer
+from rigidformer_jax.training.recipe import check_config, check_ranges, check_warmup, make_batches, make_trainer
 from rigidformer_jax.training.run_folder import RunFolder
 from rigidformer_jax.training.run_writer import RunSettings, RunWriter
 from rigidformer_jax.training.update import Trainer, TrainState
@@ -40,6 +40,7 @@ def train(
         load: reads `config.init_from`, whose widths must be the config's.
         resume: a run to continue, unless `workdir` has checkpoints of its own. It is only read.
     """
+    check_ranges({f"run.{name}": value for name, value in config.run.items()})
     settings, folder = RunSettings(**config.run), RunFolder(workdir)
     with contextlib.ExitStack() as stack:
         with together():

@@ -30,11 +30,6 @@ class RunSettings:
     keep_checkpoints: int
     validate_every_epochs: int  # 0 for never
 
-    def __post_init__(self) -> None:
-        for name, value in dataclasses.asdict(self).items():
-            if value < (minimum := 0 if name == "validate_every_epochs" else 1):
-                raise InputError(f"run.{name} is {value}, but it must be {minimum} or more.")
-
 
 class RunWriter:
     """Only one process of a run has one."""

@@ -47,9 +47,8 @@ def write_viewer(
     # The page draws the floor at z = 0.
     floor, truth = np.array([0, 0, given.floor.height if given.floor else 0]), None
     if given.num_frames > trajectory.warmup_frames:
-        truth = Track(
-            TRUTH, given.positions[: trajectory.num_frames] - floor, given.quaternions[: trajectory.num_frames]
-        )
+        shown = slice(trajectory.num_frames)
+        truth = Track(TRUTH, given.positions[shown] - floor, given.quaternions[shown])
     clip = Clip(
         title=str(title),
         shapes=tuple(shapes),
@@ -68,11 +67,10 @@ def check_scene_number(scene: int, count: int) -> None:
 
 def _shape(body: Body, mesh: PathLike | Mesh | None) -> Mesh:
     """The body's points in its own frame. A mesh only lends its faces, so its scale and origin do not matter."""
-    points = body.shape
     if mesh is None:
-        return Mesh(points)
+        return Mesh(body.shape)
     mesh = mesh if isinstance(mesh, Mesh) else read_mesh(mesh)
-    if len(mesh.vertices) != len(points):
+    if len(mesh.vertices) != len(points := body.shape):
         raise InputError(
             f"it has {len(points)} points, but its mesh has {len(mesh.vertices)} vertices. Give None to show points."
         )

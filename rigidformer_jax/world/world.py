@@ -12,14 +12,8 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.geometry.quaternions import rotate
-from rigidformer_jax.scene.checks import (
-    Properties,
-    as_array,
-    check_finite,
-    check_property,
-    gravity_vector,
-    unit_quaternions,
-)
+from rigidformer_jax.scene import checks
+from rigidformer_jax.scene.checks import Properties, as_array, check_finite
 from rigidformer_jax.scene.environment import FLOOR, GRAVITY, GRAVITY_TOLERANCE, Floor
 from rigidformer_jax.world.packed import PackedState, PackedWorld
 
@@ -78,14 +72,14 @@ def checked(name: str, value: Values, bodies: int, limits: Limits, *, batched: b
         raise InputError(f"{name} has shape {list(array.shape)}, but {[bodies, *shape]} is needed.")
     if isinstance(array, np.ndarray) and array.size:
         if name == "quaternions":
-            unit_quaternions(array)
+            checks.unit_quaternions(array)
         sizes = (np.linalg.norm(array, axis=-1) if shape else array).ravel()
         for index in (sizes.argmin(), sizes.argmax()):  # A NaN wins both.
             with naming(f"body {index % bodies}"):
                 if shape:
                     check_finite(sizes[index], name)
                 else:
-                    check_property(name, sizes[index])
+                    checks.check_property(name, sizes[index])
                 limits.check_value(name, sizes[index])
     return jnp.asarray(array, None if jnp.issubdtype(array.dtype, jnp.floating) else jnp.float32)
 
@@ -207,9 +201,9 @@ class World:
         gravity, limits = values.pop("gravity", None), self.made_for.limits
         arrays = replaced("world", (*PROPERTIES, "gravity"), values, self.packing.slot.shape[-1], limits)
         if gravity is not None and is_traced(gravity):
-            arrays["gravity"] = gravity_vector(jnp.asarray(gravity))
+            arrays["gravity"] = checks.gravity_vector(jnp.asarray(gravity))
         elif gravity is not None:
-            limits.check_gravity(vector := gravity_vector(as_array(gravity, "gravity")))
+            limits.check_gravity(vector := checks.gravity_vector(as_array(gravity, "gravity")))
             arrays["gravity"] = jnp.asarray(vector)
         return dataclasses.replace(self, **arrays)
 

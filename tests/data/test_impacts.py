@@ -9,8 +9,8 @@ from scipy.spatial.distance import pdist
 from scipy.spatial.transform import Rotation
 
 import rigidformer_jax as rf
-from rigidformer_jax.data.sampling.impacts import ImpactSampler, ImpactSettings
 from rigidformer_jax.data.sampling.packing import PointPacker, SolidPacker
+from rigidformer_jax.data.sampling.samplers import ImpactSampler, ImpactSettings
 from rigidformer_jax.data.sampling.tracks import Tracks
 from rigidformer_jax.data.sources.prepare import simulate_dataset
 from rigidformer_jax.training.prefetcher import plan_capacities

@@ -7,8 +7,8 @@ import pytest
 import rigidformer_jax as rf
 from rigidformer_jax import presets
 from rigidformer_jax.data.sampling.packing import PointPacker
+from rigidformer_jax.data.sampling.samplers import UniformSampler, UniformSettings
 from rigidformer_jax.data.sampling.tracks import Tracks
-from rigidformer_jax.data.sampling.uniform import UniformSampler, UniformSettings
 from rigidformer_jax.networks.rigidformer.points import Points
 from rigidformer_jax.scene.batch import as_batch
 from rigidformer_jax.world.capacity import Capacity

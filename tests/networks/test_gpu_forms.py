@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rigidformer_jax.networks.mode import Mode
+from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.precision import matmul, stored
-from rigidformer_jax.networks.rigidformer import attention, pooling
+from rigidformer_jax.networks.rigidformer import attention
+from rigidformer_jax.networks.rigidformer.tiles import body_max_and_sum
 from rigidformer_jax.world.capacity import Sizes
 from tests.world.test_placement import laid_out
 
@@ -28,7 +29,7 @@ def test_pools_and_their_derivatives_are_those_of_plain_reductions(written_for, 
     (x, direction), weights = normal(0, 2, 2, len(tiles.owner), 8, 5), normal(1, 2, 2, 3, 5)
 
     def ours(x):
-        return jnp.sum(weights * jnp.stack(pooling.body_max_and_sum(x, tiles))[:, :, :3])
+        return jnp.sum(weights * jnp.stack(body_max_and_sum(x, tiles))[:, :, :3])
 
     def plain(x):
         pools = [[pool(body, axis=(1, 2)) for body in jnp.split(x, starts, axis=1)[:3]] for pool in (jnp.max, jnp.sum)]
@@ -47,7 +48,7 @@ def test_the_pools_gradient_scatters_nothing_and_keeps_nothing_for_each_point(mo
     x = normal(0, 2, len(tiles.owner), 32, 40)
 
     def total(x):
-        return sum(pool.sum() for pool in pooling.body_max_and_sum(x, tiles))
+        return sum(pool.sum() for pool in body_max_and_sum(x, tiles))
 
     assert "scatter" not in jax.jit(jax.grad(total)).lower(x).as_text()
     kept = [jax.tree.leaves(jax.eval_shape(lambda x: jax.vjp(total, x)[1], points)) for points in (x, x[:, :, :8])]

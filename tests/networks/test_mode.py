@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rigidformer_jax.networks.mode import Mode
+from rigidformer_jax.networks.network import Mode
 
 
 def test_dropout_drops_a_tenth_keeps_the_mean_and_draws_independently():

@@ -7,7 +7,7 @@ from flax import nnx
 
 import rigidformer_jax as rf
 from porting.stages import teacher_forced
-from rigidformer_jax.networks.folding import compiled_fold
+from rigidformer_jax.networks.model import compiled_fold
 from rigidformer_jax.scene.batch import as_batch
 from rigidformer_jax.world.capacity import Capacity
 from tests import golden

@@ -169,7 +169,7 @@ def test_a_run_folder_is_a_source(tmp_path, monkeypatch, flags, kind, name):
     def read_model(path, weights):
         return dataclasses.replace(converted(), source=f"{weights} of {path.name}")
 
-    monkeypatch.setattr("rigidformer_jax.training.export.read_model", read_model)
+    monkeypatch.setattr("rigidformer_jax.training.run_folder.read_model", read_model)
     (tmp_path / "run").mkdir()
     assert main(["convert", str(tmp_path / "run"), str(tmp_path / name), *flags]) == 0
     model = rf.load(tmp_path / name)

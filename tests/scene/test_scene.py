@@ -41,7 +41,7 @@ def test_a_mesh_file_with_a_start_and_velocities(suffix, tmp_path):
 
 
 def posed(body):
-    return np.stack([body.posed(frame) for frame in range(len(body.points))])
+    return body.shape @ body.rotations.mT + body.positions[:, None]
 
 
 def test_poses_over_time_place_the_mesh():

@@ -11,7 +11,7 @@ from porting.keys import to_ours, to_theirs
 from porting.stages import GivenWindows
 from rigidformer_jax import presets
 from rigidformer_jax.dynamics.advance import advance
-from rigidformer_jax.networks.mode import Mode
+from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.rigidformer.network import integrate
 from rigidformer_jax.networks.rigidformer.points import Points
 from rigidformer_jax.scene.batch import as_batch

@@ -12,14 +12,12 @@ from flax import nnx
 import rigidformer_jax as rf
 from rigidformer_jax import presets
 from rigidformer_jax.cli.configs import read_config
-from rigidformer_jax.networks.mode import Mode
-from rigidformer_jax.networks.network import Network
+from rigidformer_jax.networks.network import Mode, Network
 from rigidformer_jax.networks.rigidformer.network import integrate
 from rigidformer_jax.scene.batch import as_batch
-from rigidformer_jax.training.loss import distance_losses
 from rigidformer_jax.training.prefetcher import plan_capacities
 from rigidformer_jax.training.recipe import check_config, make_batches, make_trainer
-from rigidformer_jax.training.update import Trainer, TrainState
+from rigidformer_jax.training.update import Trainer, TrainState, distance_losses
 from tests import recordings
 from tests.training.golden_run import GOLDEN, stepped, windows_of
 

@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import rigidformer_jax as rf
 from rigidformer_jax.cli.main import main
-from rigidformer_jax.data.sampling.impacts import ImpactSampler
+from rigidformer_jax.data.sampling.samplers import ImpactSampler
 from rigidformer_jax.data.sources.prepare import simulate_dataset
 from rigidformer_jax.training import devices
 from rigidformer_jax.training.checkpoints import Checkpoints

@@ -5,10 +5,10 @@ import pytest
 from flax import nnx
 
 from porting.stages import padded_bodies
-from rigidformer_jax.networks.mode import Mode
+from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.rigidformer.points import Points
 from rigidformer_jax.scene.batch import as_batch
-from rigidformer_jax.training.loss import huber_losses
+from rigidformer_jax.training.update import huber_losses
 from rigidformer_jax.world.packed import pack
 from tests import programs
 from tests.training import golden_run

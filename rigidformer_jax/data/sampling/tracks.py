@@ -93,16 +93,3 @@ class Tracks:
         numbers = np.pad(start[:, None] + stride[:, None] * np.arange(frames), [(0, 0), (1, 0)])
         ones = np.ones(len(scene))
         return Windows(scene, start, stride, bodies, present, *self.poses(bodies, numbers), ones, 0 * ones)
-
-
-def choose(weights: Sequence[float], uniform: Float[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
-    """Turns uniform draws into indices that come up in proportion to `weights`."""
-    total = np.cumsum(weights)
-    return np.searchsorted(total / total[-1], uniform, side="right")
-
-
-def check_strides(strides: Sequence[int], weights: Sequence[float]) -> None:
-    if not strides or min(strides) < 1:
-        raise InputError("windows.strides must list positive whole numbers.")
-    if len(weights) != len(strides) or min(weights) <= 0:
-        raise InputError("windows.stride_weights must have one positive weight for each of windows.strides.")

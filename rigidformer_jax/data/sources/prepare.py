@@ -50,23 +50,20 @@ def find_or_fetch(
 
     if source == "procedural":
         return simulate_dataset(name, out, meshes=None, limit_per_split=limit)
+    return download_or_advise(name, out, limit)
+
+
+def download_or_advise(name: str, out: Path, limit: int | None, *, local_files_only: bool = False) -> Path:
     try:
-        return download_dataset(name, out, limit_per_split=limit)
+        return download_dataset(name, out, limit_per_split=limit, local_files_only=local_files_only)
     except UnavailableError as error:
-        raise InputError(f"{error}\n\n{offline_advice(name, limit)}") from None
-
-
-def offline_advice(name: str, limit_per_split: int | None) -> str:
-    limit = f" --limit-per-split {limit_per_split}" if limit_per_split else ""
-    prepare = f"rigidformer-jax prepare --dataset {name}{limit}"
-    return (
-        "Without a download, you can simulate the same scenes from the KuBasic meshes:\n\n"
-        f"    {prepare} --source simulate --meshes KUBASIC_FOLDER --out data\n\n"
-        f"{kubasic.WHERE_TO_GET}\n"
-        "Or simulate similar scenes from built-in shapes. They are not the benchmark:\n\n"
-        f"    {prepare} --source procedural --out data\n\n"
-        "Then train with --config.data.dir=data"
-    )
+        prepare = f"rigidformer-jax prepare --dataset {name}" + (f" --limit-per-split {limit}" if limit else "")
+        raise InputError(
+            f"{error}\n\nWithout a download, you can simulate the same scenes from the KuBasic meshes:\n\n"
+            f"    {prepare} --source simulate --meshes KUBASIC_FOLDER --out data\n\n{kubasic.WHERE_TO_GET}\n"
+            "Or simulate similar scenes from built-in shapes. They are not the benchmark:\n\n"
+            f"    {prepare} --source procedural --out data\n\nThen train with --config.data.dir=data"
+        ) from None
 
 
 def simulate_dataset(

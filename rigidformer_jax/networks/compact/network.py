@@ -17,21 +17,12 @@ from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.geometry.arrays import amax
 from rigidformer_jax.geometry.quaternions import from_rotation_vector
 from rigidformer_jax.geometry.solid import Solid
+from rigidformer_jax.networks.compact import features
 from rigidformer_jax.networks.compact.contacts import Contacts, Kinematics, Partners, find_contacts
-from rigidformer_jax.networks.compact.features import (
-    FEATURES,
-    FEEDBACK,
-    ContactFrames,
-    contact_features,
-    contact_frames,
-    feedback_features,
-    proportions,
-    slip_of,
-)
+from rigidformer_jax.networks.compact.features import FEATURES, FEEDBACK, ContactFrames, contact_features
 from rigidformer_jax.networks.compact.solids import Solids
 from rigidformer_jax.networks.layers import Dense, Readout, Rng
-from rigidformer_jax.networks.mode import Mode
-from rigidformer_jax.networks.network import Network, Prediction
+from rigidformer_jax.networks.network import Mode, Network, Prediction
 from rigidformer_jax.networks.precision import widen
 from rigidformer_jax.physics.flight import tumble
 from rigidformer_jax.scene.checks import check_limit
@@ -54,8 +45,6 @@ class CompactConfig:
     greatest_size: float = 3.0
 
     def __post_init__(self) -> None:
-        if not all(isinstance(count, int) and count > 0 for count in (self.width, self.rounds)):
-            raise InputError("model.width and model.rounds must be positive whole numbers.")
         if not 0 < self.least_size <= self.greatest_size:
             raise InputError("model.least_size must be positive, and no more than model.greatest_size.")
 
@@ -118,7 +107,7 @@ class Compact(Network[Solids, Array]):
 
     def context(self, layout: Layout, shapes: Solids, mode: Mode) -> Float[Array, "O 3"]:
         """Each body's principal moments per unit of mass: those of uniform density, times a learned factor."""
-        numbers = proportions(shapes.dimensions)
+        numbers = features.proportions(shapes.dimensions)
         # One function of each axis's own spread serves all three, so equal axes get equal moments.
         inputs = jnp.concatenate([numbers[:, :3, None], jnp.repeat(numbers[:, None], 3, axis=1)], axis=-1)
         factor = jnp.exp(self.inertia_out(nnx.silu(self.inertia_hidden(inputs, mode)), mode))[..., 0]
@@ -138,7 +127,7 @@ class Compact(Network[Solids, Array]):
             contacts, partner = find_contacts(world.shapes, state, world.layout)
             partners = Partners(partner, world.layout.scene.shape[1])
         with jax.named_scope("features"):
-            frames = contact_frames(contacts, partners, state, world.mass, world.layout.body_stride)
+            frames = features.contact_frames(contacts, partners, state, world.mass, world.layout.body_stride)
             x = widen(self.embed(contact_features(contacts, partners, frames, state, world), mode))
 
         velocity_change = spin_change = jnp.zeros_like(state.velocity)
@@ -146,8 +135,8 @@ class Compact(Network[Solids, Array]):
         x = self.contact_blocks(x, next(blocks), mode)
         for number in range(self.config.rounds):
             if self.feedback is not None and number > 0:
-                change = slip_of(velocity_change, spin_change, contacts, partners)
-                x = x + self.feedback[number - 1](feedback_features(frames, change), mode)
+                change = features.slip_of(velocity_change, spin_change, contacts, partners)
+                x = x + self.feedback[number - 1](features.feedback_features(frames, change), mode)
             x = self.contact_blocks(x, next(blocks), mode)
             x = self.contact_blocks(x + self._from_bodies(x, frames.gate, partners, number, mode), next(blocks), mode)
             linear, angular = _impulses(self.push[number](_normalised(x), mode), contacts, partners, frames, radius)

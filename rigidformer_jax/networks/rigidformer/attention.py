@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 from rigidformer_jax.backend import attends_elementwise
 from rigidformer_jax.geometry.arrays import matmul_f32
 from rigidformer_jax.networks.layers import Dense, RMSNorm, Rng, Stack
-from rigidformer_jax.networks.mode import Mode
+from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.precision import einsum, narrow, widen
 from rigidformer_jax.networks.rigidformer.config import NetworkConfig
 

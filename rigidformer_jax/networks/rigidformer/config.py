@@ -22,9 +22,6 @@ class NetworkConfig:
     feedforward_width: int = 1920
 
     def __post_init__(self) -> None:
-        for name, value in dataclasses.asdict(self).items():
-            if not isinstance(value, int) or value < 1:
-                raise InputError(f"model.{name} is {value!r}, but it must be a positive whole number.")
         if self.token_width % (2 * self.heads):
             raise InputError(f"model.token_width ({self.token_width}) must be a multiple of twice model.heads.")
         if 6 * self.rope_frequencies > self.head_width:

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from rigidformer_jax.networks.layers import Dense, Film, RMSNorm, Rng, modulate, swiglu
-from rigidformer_jax.networks.mode import Mode
+from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.rigidformer.attention import Rope, SelfAttention, same_scene
 from rigidformer_jax.networks.rigidformer.config import LAYERS, REGISTERS, NetworkConfig
 from rigidformer_jax.world.layout import Layout

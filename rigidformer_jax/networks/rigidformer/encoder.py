@@ -9,12 +9,11 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from rigidformer_jax.networks.layers import BatchNorm, Dense, Film, Identity, Moments, Rng, modulate
-from rigidformer_jax.networks.mode import Mode
+from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.precision import einsum, narrow
 from rigidformer_jax.networks.rigidformer.config import LEVELS, NetworkConfig
 from rigidformer_jax.networks.rigidformer.points import FEATURES, Points
-from rigidformer_jax.networks.rigidformer.pooling import body_max, body_max_and_sum, body_sum, subset
-from rigidformer_jax.networks.rigidformer.tiles import Tiles
+from rigidformer_jax.networks.rigidformer.tiles import Tiles, body_max, body_max_and_sum, body_sum, subset
 from rigidformer_jax.world.layout import Layout
 
 _TRUNK = (FEATURES, 64, 64, 64, 128)
@@ -47,20 +46,12 @@ class WideLayers(nnx.Module):
         ]
 
 
-class FoldedWideLayers(nnx.Module):
-    def __init__(self, maps: list[Dense]) -> None:
-        self.maps = nnx.List(maps)
-
-    def merged(self, *_: object) -> list[Dense]:
-        return list(self.maps)
-
-
 class Encoder(nnx.Module):
     def __init__(self, config: NetworkConfig, rng: Rng) -> None:
         width = config.point_width
         self.trunk_dense = nnx.List([Dense.new(*widths, rng, bias=False) for widths in pairwise(_TRUNK)])
         self.trunk_norm: nnx.List = nnx.List([BatchNorm(outputs) for outputs in _TRUNK[1:]])
-        self.wide: WideLayers | FoldedWideLayers = WideLayers(width, rng)
+        self.wide: WideLayers | nnx.List = WideLayers(width, rng)  # a list of its maps, once folded
         self.pooled_hidden = Dense.new(2 * (1 + LEVELS) * width, 2 * width, rng)
         self.latent = Dense.new(2 * width, width, rng)
         self.token: Dense | Identity = Dense.new(width, config.token_width, rng)
@@ -70,11 +61,11 @@ class Encoder(nnx.Module):
         self.anchor_out = Dense.new(config.anchor_width, config.anchor_width, None)
 
     def merge_layers(self) -> None:
+        assert isinstance(self.token, Dense) and isinstance(self.wide, WideLayers), "the layers are merged already"
         exact = Mode("highest")
         for index, norm in enumerate(self.trunk_norm):
             self.trunk_dense[index], self.trunk_norm[index] = norm.after(self.trunk_dense[index]), Identity()
-        self.wide = FoldedWideLayers(self.wide.merged(exact))
-        assert isinstance(self.token, Dense), "the layers are merged already"
+        self.wide = nnx.List(self.wide.merged(exact))
         self.latent, self.token = self.latent.then(self.token, exact), Identity()
 
     def context(self, layout: Layout, shapes: Points, mode: Mode) -> EncoderContext:
@@ -98,7 +89,7 @@ class Encoder(nnx.Module):
             trunk = nnx.silu(norm(dense(trunk, mode), masks[0], mode))
         subsets = [trunk[:, :, : mask.shape[1]] for mask in masks]
         moments = [Moments(*pair, mode) for pair in zip(subsets, masks, strict=True)] if mode.batch_statistics else None
-        wide, *levels = self.wide.merged(mode, moments)
+        wide, *levels = self.wide.merged(mode, moments) if isinstance(self.wide, WideLayers) else self.wide
 
         # Means commute with the linear map, so only the maximum needs every point's wide features.
         weighted = einsum("kpa,tkpc->tkac", context.weights, trunk, mode.precision)

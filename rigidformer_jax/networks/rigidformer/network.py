@@ -9,8 +9,7 @@ from jaxtyping import Array, Float
 from rigidformer_jax.geometry.arrays import matmul_f32
 from rigidformer_jax.geometry.kabsch import kabsch
 from rigidformer_jax.networks.layers import Rng
-from rigidformer_jax.networks.mode import Mode
-from rigidformer_jax.networks.network import Constant, Network, Prediction
+from rigidformer_jax.networks.network import Constant, Mode, Network, Prediction
 from rigidformer_jax.networks.rigidformer.attention import Rope
 from rigidformer_jax.networks.rigidformer.config import NetworkConfig
 from rigidformer_jax.networks.rigidformer.decoder import Decoder

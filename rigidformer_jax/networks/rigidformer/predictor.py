@@ -8,12 +8,12 @@ from jaxtyping import Array, Float
 
 from rigidformer_jax.geometry.arrays import UP
 from rigidformer_jax.networks.layers import Dense, Readout, RMSNorm, Rng, swiglu
-from rigidformer_jax.networks.mode import Mode
+from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.precision import narrow, widen
 from rigidformer_jax.networks.rigidformer.attention import CrossAttention, Rope, SelfAttention, same_scene
 from rigidformer_jax.networks.rigidformer.config import SCALES, NetworkConfig
 from rigidformer_jax.networks.rigidformer.points import FEATURES, Points
-from rigidformer_jax.networks.rigidformer.pooling import body_sum, subset
+from rigidformer_jax.networks.rigidformer.tiles import body_sum, subset
 from rigidformer_jax.scene.checks import ANCHORS
 from rigidformer_jax.world.layout import Layout
 

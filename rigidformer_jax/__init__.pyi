@@ -1,0 +1,15 @@
+from .api import load as load
+from .data.dataset import open_dataset as open_dataset
+from .dynamics.pure import Start as Start
+from .dynamics.pure import pure_rollout as pure_rollout
+from .dynamics.rollout import rollout as rollout
+from .dynamics.step import reset as reset
+from .dynamics.step import step as step
+from .errors import InputError as InputError
+from .networks.model import Model as Model
+from .scene.environment import Floor as Floor
+from .scene.scene import Scene as Scene
+from .viewing.rollouts import write_viewer as write_viewer
+from .world.world import Control as Control
+from .world.world import State as State
+from .world.world import World as World
