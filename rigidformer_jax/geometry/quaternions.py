@@ -16,7 +16,7 @@ IDENTITY = np.array([1.0, 0.0, 0.0, 0.0])
 # Under a square root, this keeps the gradient finite at zero and is too small to change a float32 result.
 _TINY = 1e-12
 # `q[_INDICES] * _SIGNS` is the matrix that multiplies by q from the right. Its lower right is minus a cross product's.
-_INDICES = np.array([[0, 1, 2, 3], [1, 0, 3, 2], [2, 3, 0, 1], [3, 2, 1, 0]])
+_INDICES = np.array([[0, 1, 2, 3], [1, 0, 3, 2], [2, 3, 0, 1], [3, 2, 1, 0]], np.int32)
 _SIGNS = np.array([[1, -1, -1, -1], [1, 1, 1, -1], [1, -1, 1, 1], [1, 1, -1, 1]], np.float32)
 
 

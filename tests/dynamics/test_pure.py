@@ -64,7 +64,8 @@ def test_a_gradient_over_480_steps_keeps_only_the_state_of_each():
         kept = jax.eval_shape(lambda values: jax.vjp(run, values, has_aux=True)[1], {"velocities": start.velocities})
         return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(kept))
 
-    assert 0 < kept_bytes(480) - kept_bytes(10) <= 470 * 2 * sum(x.nbytes for x in jax.tree.leaves(start.state))
+    # The state, and what turns its quaternions into matrices. One frame of points would be twelve states.
+    assert 0 < kept_bytes(480) - kept_bytes(10) <= 470 * 4 * sum(x.nbytes for x in jax.tree.leaves(start.state))
 
 
 @pytest.mark.parametrize(

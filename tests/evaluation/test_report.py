@@ -172,7 +172,7 @@ def test_a_diverging_model_leaves_no_report(small_model, dataset_of):
 
 
 def test_a_refused_scene_is_named_before_any_rollout(tmp_path, monkeypatch, capsys):
-    monkeypatch.delattr(report, "model_poses")
+    monkeypatch.delattr(report.protocol, "model_poses")
     write_dataset(tmp_path / "data", scenes={"test": [falling(1), dataclasses.replace(falling(7), size=[0.5, 20])]})
     assert command("compact") == 1
     assert "test split of own: scene movi_7 at stride 1: body 1: it is 20" in capsys.readouterr().err

@@ -82,5 +82,5 @@ def test_collinear_anchors_do_not_stop_training(small_model, dataset_of):
 def test_scenes_are_prepared_once(small_model, dataset_of, monkeypatch):
     dataset = dataset_of(falling(1))
     first = selection_score(small_model, dataset)
-    monkeypatch.delattr(scores, "warmup_batches")
+    monkeypatch.delattr(scores.protocol, "warmup_batches")
     assert selection_score(small_model, dataset) == first

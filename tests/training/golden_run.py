@@ -13,12 +13,10 @@ from rigidformer_jax import presets
 from rigidformer_jax.dynamics.advance import advance
 from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.rigidformer.network import integrate
-from rigidformer_jax.networks.rigidformer.points import Points
 from rigidformer_jax.scene.batch import as_batch
 from rigidformer_jax.training.devices import Devices, compile_update, join_hosts
 from rigidformer_jax.training.recipe import make_trainer
 from rigidformer_jax.world.capacity import Capacity
-from rigidformer_jax.world.packed import pack
 from tests import golden
 
 GOLDEN = golden.arrays("train_small")
@@ -34,9 +32,7 @@ def trainer():
 
 
 def windows_of(scenes, capacity=None):
-    """With points that are posed on the device, as in training."""
-    world, states, _ = pack(scenes, Points, capacity=capacity)
-    return jax.tree.map(np.asarray, GivenWindows(world, states))
+    return jax.tree.map(np.asarray, GivenWindows.of(as_batch(scenes), capacity)[0])
 
 
 def stepped(acceleration, world, states):

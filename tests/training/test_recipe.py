@@ -107,7 +107,7 @@ class Uniform(Network):
 def test_without_teacher_forcing_errors_add_up_and_reach_the_steps_that_made_them(teacher_forcing, errors):
     corners = np.indices((2, 2, 2)).reshape(3, -1).T
     path = corners + np.array([0, 0, 1]) - np.arange(5)[:, None, None] ** 2 * np.array([0, 0, 0.01])
-    windows = windows_of([rf.Scene.from_points([path], mass=1, friction=0.5, restitution=0.5)])
+    windows = windows_of([rf.Scene.from_points([path.astype(np.float32)], mass=1, friction=0.5, restitution=0.5)])
     trainer = make_trainer(presets.small(), updates_per_epoch=1)
     trainer = dataclasses.replace(trainer, kind=Uniform, losses=distance_losses, teacher_forcing=teacher_forcing)
     state = TrainState(0, {"acceleration": jnp.array([0.01, 0, -0.02])}, None, None, True)
