@@ -19,21 +19,24 @@ _STRIDE, _STEPS = 10, 24  # one second
 _CLOSE_ENOUGH = 0.01
 
 
-def miss(velocity: Float[Array, "2"], model: rf.Model, start: rf.Start, target: Float[Array, "2"]) -> Float[Array, ""]:
+def miss(
+    velocity: Float[Array, "2"], model: rf.Model, world: rf.World, state: rf.State, target: Float[Array, "2"]
+) -> Float[Array, ""]:
     """How far from the target the cube ends, when thrown with this horizontal velocity."""
-    poses = rf.pure_rollout(model, start.replace(velocities=start.velocities.at[0, :2].set(velocity)), _STEPS)
-    return jnp.linalg.norm(poses.positions[-1, 0, :2] - target)
+    state = state.replace(velocities=state.velocities.at[0, :2].set(velocity))
+    state, _ = jax.lax.scan(lambda state, _: (rf.step(model, world, state), None), state, length=_STEPS)
+    return jnp.linalg.norm(state.positions[0, :2] - target)
 
 
 def find_throw(model: rf.Model, target: Float[Array, "2"], *, updates: int = 80) -> tuple[Float[Array, "2"], float]:
     material = {"mass": 1.0, "friction": 0.8, "restitution": 0.3}
     scene = rf.Scene.from_meshes([cube()], size=0.5, positions=[[0, 0, 1]], stride=_STRIDE, **material)  # type: ignore[arg-type]
-    start, measure = rf.Start.of(model, scene), jax.jit(jax.value_and_grad(miss))
+    start, measure = rf.reset(model, scene), jax.jit(jax.value_and_grad(miss))
     optimizer = optax.adam(optax.cosine_decay_schedule(0.3, updates), b1=0.5)
     velocity = jnp.array([0.5, 0.5])
     state, tried = optimizer.init(velocity), []
     for _ in range(updates):
-        distance, gradient = measure(velocity, model, start, target)
+        distance, gradient = measure(velocity, model, *start, target)
         print(f"{velocity[0]:6.3f} {velocity[1]:6.3f} m/s misses by {distance:.3f} m")
         tried.append((velocity, float(distance)))
         if distance < _CLOSE_ENOUGH:

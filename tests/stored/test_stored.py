@@ -1,7 +1,8 @@
 """What version 0.1.0 stored still opens and continues.
 
 The archive holds a procedural dataset, and for each kind of network a run that stopped after three updates, its
-exported weights, and the log that version 0.1.0 wrote when it went on to update six.
+exported weights, and the log that version 0.1.0 wrote when it went on to update six. A second one holds a scene
+file, and what that version predicted for it.
 """
 
 import json
@@ -25,7 +26,8 @@ COMPACT = [
 
 @pytest.fixture(autouse=True)
 def stored(tmp_path, monkeypatch):
-    shutil.unpack_archive(Path(__file__).with_name("0.1.0.tar.xz"), tmp_path, filter="data")
+    for archive in Path(__file__).parent.glob("0.1.0*.tar.xz"):
+        shutil.unpack_archive(archive, tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
 
 
@@ -38,6 +40,15 @@ def test_weights_and_runs_open(kind):
     from_file, from_run = rf.load(f"{kind}.safetensors"), rf.load(f"./{kind}")
     assert (from_file.network.kind, from_file.source) == (kind, from_run.source)
     np.testing.assert_equal(tensors_of(from_file), tensors_of(from_run))
+
+
+@pytest.mark.parametrize(("name", "weights"), [("released", "released.safetensors"), ("bundled", "compact")])
+def test_weights_predict_what_they_did(name, weights):
+    assert main(["predict", "scene.npz", "--weights", weights, "--frames", "12", "--out", "now.npz"]) == 0
+    now, then = np.load("now.npz"), np.load(f"{name}-predicted.npz")
+    assert now.keys() == then.keys()
+    for key in then:
+        np.testing.assert_allclose(now[key], then[key], atol=1e-4, rtol=0, err_msg=key, strict=True)
 
 
 @pytest.mark.parametrize(
