@@ -17,6 +17,7 @@ def get_config() -> ConfigDict:
     model.point_width = 1024
     model.anchor_width = 256
     model.feedforward_width = 1920
+    model.depth = 4  # the decoder's layers
     config.parametrisation = "standard"  # or "scaled"
 
     config.data = data = ConfigDict()
@@ -61,4 +62,6 @@ def get_config() -> ConfigDict:
     run.checkpoint_every = 5000  # updates
     run.keep_checkpoints = 3
     run.validate_every_epochs = 1  # 0 for never
+
+    config.extra = ConfigDict()  # for keys of your own, which a custom loss or optimizer reads
     return config

@@ -17,6 +17,7 @@ def get_config() -> ConfigDict:
     model.point_width = 256
     model.anchor_width = 128
     model.feedforward_width = 640
+    model.depth = 4  # the decoder's layers
     config.parametrisation = "scaled"  # Inputs and outputs start at about 1, and the network in free fall.
 
     config.data = data = ConfigDict()
@@ -64,4 +65,6 @@ def get_config() -> ConfigDict:
     run.checkpoint_every = 2500  # updates
     run.keep_checkpoints = 3
     run.validate_every_epochs = 1  # 0 for never
+
+    config.extra = ConfigDict()  # for keys of your own, which a custom loss or optimizer reads
     return config

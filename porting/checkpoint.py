@@ -16,6 +16,7 @@ from porting.settings import author_config, read_config, read_view
 from rigidformer_jax.errors import InputError, naming, require
 from rigidformer_jax.files import PathLike, atomic, sha256
 from rigidformer_jax.networks.model import Model
+from rigidformer_jax.networks.rigidformer.config import LAYERS
 from rigidformer_jax.networks.rigidformer.network import RigidFormer
 from rigidformer_jax.scene.environment import FRAME_RATE
 
@@ -40,6 +41,10 @@ def as_checkpoint(model: Model) -> TorchCheckpoint:
     network = model.network
     if not isinstance(network, RigidFormer):
         raise InputError(f"this is a {network.kind} network, and only the released one exists in the author's code.")
+    if network.is_custom():
+        raise InputError(f"{network.kind} is a custom network, and the author's code cannot run its changed methods.")
+    if network.config.depth != LAYERS:
+        raise InputError(f"its depth is {network.config.depth}, but only the released {LAYERS} can be converted.")
     return TorchCheckpoint(model, author_config(network.config, model.strides, model.view), state_of(network))
 
 

@@ -157,7 +157,7 @@ def to_theirs(tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
 
 def to_ours(state: Mapping[str, np.ndarray], config: NetworkConfig) -> dict[str, np.ndarray]:
     """The author's used tensors as ours. All must be there, in their shapes."""
-    tensors = {name: np.zeros(tensor.shape, np.float32) for name, tensor in RigidFormer(config).tensors().items()}
+    tensors = {name: np.zeros(tensor.shape, np.float32) for name, tensor in RigidFormer.blank(config).tensors().items()}
     for key in KEYS:
         key.part(tensors[key.ours])[...] = state[key.theirs]
     # Only the rotary frequencies are stored many times in the author's file and once in ours.
@@ -193,7 +193,7 @@ def unused_state(config: NetworkConfig) -> dict[str, np.ndarray]:
 
 
 def _used_shapes(config: NetworkConfig) -> Shapes:
-    blank = {name: np.broadcast_to(0, tensor.shape) for name, tensor in RigidFormer(config).tensors().items()}
+    blank = {name: np.broadcast_to(0, tensor.shape) for name, tensor in RigidFormer.blank(config).tensors().items()}
     return {key: tensor.shape for key, tensor in to_theirs(blank).items()}
 
 

@@ -1,5 +1,6 @@
 from .api import load as load
 from .data.dataset import open_dataset as open_dataset
+from .dynamics.features import features as features
 from .dynamics.pure import Start as Start
 from .dynamics.pure import pure_rollout as pure_rollout
 from .dynamics.rollout import rollout as rollout
@@ -7,8 +8,12 @@ from .dynamics.step import reset as reset
 from .dynamics.step import step as step
 from .errors import InputError as InputError
 from .networks.model import Model as Model
+from .networks.rigidformer.config import NetworkConfig as NetworkConfig
+from .networks.rigidformer.network import RigidFormer as RigidFormer
+from .networks.weights import save as save
 from .scene.environment import Floor as Floor
 from .scene.scene import Scene as Scene
+from .training.windows import windows as windows
 from .viewing.rollouts import write_viewer as write_viewer
 from .world.world import Control as Control
 from .world.world import State as State

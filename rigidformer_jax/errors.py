@@ -2,10 +2,13 @@
 
 import contextlib
 import importlib
+import os
+import pkgutil
 import shlex
 import sys
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
 
 # What the extras of pyproject.toml install. This project's own name is not on PyPI, so a hint must not ask for it.
 EXTRAS = {
@@ -39,6 +42,16 @@ def check_format_version(version: int, known: int) -> None:
 def install_line(extra: str) -> str:
     """The command that adds this extra's packages to the environment that is running."""
     return shlex.join([sys.executable, "-m", "pip", "install", *EXTRAS[extra]])
+
+
+def import_named(name: str) -> Any:
+    """The object "module:name". The module is installed, in the current folder, or beside a config file."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return pkgutil.resolve_name(name)
+    except Exception as error:
+        raise InputError(f"{name} cannot be imported ({type(error).__name__}: {error}).") from None
 
 
 def require(module: str, *, extra: str) -> ModuleType:

@@ -13,7 +13,7 @@ _FOLDER = _INSIDE if _INSIDE.is_dir() else _INSIDE.parent.with_name("configs")
 
 
 def from_file(path: Path) -> ConfigDict:
-    return runpy.run_path(str(path))["get_config"]()
+    return runpy.run_path(str(path), run_name=path.stem)["get_config"]()
 
 
 # Listed, so that a user's own file in a clone's `configs/` is not taken for a preset.

@@ -5,12 +5,13 @@ import runpy
 import shlex
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from rigidformer_jax.data.sources.prepare import simulate_dataset
-from rigidformer_jax.networks.weights import save_weights
+from rigidformer_jax.networks.weights import save
 from tests import golden, hub_server
 from tests.models import converted, write_pth
 from tests.programs import ROOT
@@ -23,7 +24,7 @@ def files(tmp_path_factory):
     """The files that the pages take for granted."""
     folder = tmp_path_factory.mktemp("files")
     write_pth("small", folder / "model.pth")
-    save_weights(converted(), folder / "model.safetensors")
+    save(converted(), folder / "model.safetensors")
     np.savez(folder / "scene.npz", **golden.case("inputs", "trace"))
     simulate_dataset("movi_a", folder / "data", meshes=None, limit_per_split=2, workers=1)
     return folder
@@ -49,8 +50,10 @@ def test_samples_run_and_links_lead_somewhere(page, files, tmp_path, monkeypatch
     ignore = shutil.ignore_patterns("data") if page.name == "data.md" else None
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "work", ignore=ignore))
     with hub_server.offline(monkeypatch, tmp_path):
-        for language, code in re.findall(r"^```(python|bash)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-            if language == "python":
+        for language, file, code in re.findall(r"^```(python|bash)(?: file=(\S+))?\n(.*?)^```", text, re.S | re.M):
+            if file:
+                Path(file).write_text(code)
+            elif language == "python":
                 exec(code, names)
             else:
                 for line in code.replace("\\\n", " ").splitlines():

@@ -11,7 +11,7 @@ import rigidformer_jax as rf
 from porting.synthetic import synthetic_checkpoint
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.networks.rigidformer.config import NetworkConfig
-from rigidformer_jax.networks.weights import save_weights
+from rigidformer_jax.networks.weights import save
 from rigidformer_jax.scene.batch import as_batch
 
 WARMUP = 4
@@ -19,7 +19,7 @@ WARMUP = 4
 
 def write_weights(path: Path, config: NetworkConfig) -> None:
     """Synthetic weights. Speed does not depend on their values, and these make every tensor show in the output."""
-    save_weights(synthetic_checkpoint(config).model, path)
+    save(synthetic_checkpoint(config).model, path)
 
 
 @dataclasses.dataclass(frozen=True)

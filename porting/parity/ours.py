@@ -6,7 +6,6 @@ from typing import ClassVar
 import jax
 import numpy as np
 import optax
-from jaxtyping import Array, ArrayLike
 
 from porting.keys import to_theirs
 from porting.parity.results import LOSSES, ROLLOUT_STEPS, UPDATES, WARMUP_FRAMES, Arrays, Results, Updates
@@ -19,10 +18,11 @@ from rigidformer_jax.dynamics.trajectory import Trajectory
 from rigidformer_jax.networks.model import fold, settings_of
 from rigidformer_jax.networks.network import Mode, Prediction
 from rigidformer_jax.networks.rigidformer.network import Context, RigidFormer
-from rigidformer_jax.networks.rigidformer.points import Points, point_features
+from rigidformer_jax.networks.rigidformer.points import Points, point_inputs
 from rigidformer_jax.scene.batch import Batch, as_batch
+from rigidformer_jax.training.optimizer import AdamWRecipe
 from rigidformer_jax.training.recipe import make_trainer
-from rigidformer_jax.training.update import Optimizer, Trainer
+from rigidformer_jax.training.update import Trainer
 from rigidformer_jax.world.packed import PackedState, PackedWorld, pack
 
 
@@ -41,8 +41,7 @@ class _Watched(RigidFormer):
     seen: ClassVar[list[np.ndarray]] = []
 
     def __call__(self, world: PackedWorld[Points], context: Context, state: PackedState, mode: Mode) -> Prediction:
-        points, displacements = world.shapes.observe(world, state)
-        vectors = point_features(world, points, displacements)[..., :3]
+        vectors, *_, points = point_inputs(world, state)
         jax.debug.callback(lambda *both: _Watched.seen.append(np.concatenate(both, -1)), points, vectors, ordered=True)
         return super().__call__(world, context, state, mode)
 
@@ -60,17 +59,11 @@ def _rollout(network: RigidFormer, batch: Batch) -> tuple[Arrays, Choices]:
     return result, Choices.of(seen[..., :3], seen[..., 3:], batch.point_mask)
 
 
-@dataclasses.dataclass(frozen=True)
-class _KeepingGradient:
+class _KeepingGradient(AdamWRecipe):
     """Leaves the last gradient in the optimizer's state, which saves compiling a second program for it."""
 
-    optimizer: Optimizer
-
-    def learning_rate_at(self, count: ArrayLike) -> Array:
-        return self.optimizer.learning_rate_at(count)
-
     def transformation(self) -> optax.GradientTransformation:
-        return optax.chain(optax.trace(decay=0.0), self.optimizer.transformation())
+        return optax.chain(optax.trace(decay=0.0), super().transformation())
 
 
 _update = jax.jit(Trainer.update, static_argnums=0)
@@ -81,8 +74,8 @@ def _updates(network: RigidFormer, batch: Batch) -> Updates:
     config.training.update(precision="highest", dropout=0.0)
     config.model.update(settings_of(network))
     trainer = make_trainer(config, updates_per_epoch=1)
-    trainer = dataclasses.replace(trainer, optimizer=_KeepingGradient(trainer.optimizer))
-    windows, start = GivenWindows.of(batch)[0], jax.jit(trainer.start)(network.tensors())
+    trainer = dataclasses.replace(trainer, optimizer=_KeepingGradient(**vars(trainer.optimizer)))
+    windows, start = GivenWindows.of(batch)[0], jax.jit(trainer.start)(network.tensors(), trainer.learning_rate)
     state, metrics = _update(trainer, start, windows)
     gradient, history = state.optimizer[0].trace, [metrics]
     for _ in range(UPDATES - 1):

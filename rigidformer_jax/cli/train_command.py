@@ -28,9 +28,9 @@ def run(args: argparse.Namespace) -> int:
 
     from rigidformer_jax import api
     from rigidformer_jax.cli.configs import read_config
-    from rigidformer_jax.networks.model import settings_of
+    from rigidformer_jax.networks.model import Model, settings_of
     from rigidformer_jax.training.devices import join_hosts
-    from rigidformer_jax.training.recipe import check_config
+    from rigidformer_jax.training.recipe import check_config, is_custom
     from rigidformer_jax.training.run import run_to_continue, train
     from rigidformer_jax.training.run_folder import RECORD, RunFolder
 
@@ -43,16 +43,23 @@ def run(args: argparse.Namespace) -> int:
     elif not args.config:
         raise InputError("give --config, such as --config movi_a_fast, or --resume.")
     source, load = args.config or str(args.resume / RECORD), functools.cache(api.load)
+    config_file = Path(source) if source.endswith(".py") else None
+
+    def starting_weights(config: ConfigDict) -> Model:
+        kind = config.model.kind
+        return load(config.init_from, network=kind) if is_custom("model.kind", kind) else load(config.init_from)
 
     def workdir_of(config: ConfigDict) -> Path:
         beside = RunFolder(Path(source).parent)
-        own = beside.record == Path(source) and beside.latest.updates()
+        own = (config_file or beside.record == Path(source)) and beside.exists() and beside.latest.updates()
         return args.workdir or (beside.path if own else Path("runs", config.name))
 
     def starting_model(config: ConfigDict) -> dict[str, Any]:
         # A run that has begun needs its starting weights no more.
         begun = run_to_continue(RunFolder(workdir_of(config)), args.resume)
-        return begun.description()["model"] if begun.latest.updates() else settings_of(load(config.init_from).network)
+        if begun.latest.updates():
+            return begun.description()["model"]
+        return settings_of(starting_weights(config).network)
 
     if not args.print_config:
         join_hosts(args.coordinator, args.num_processes, args.process_id)
@@ -62,7 +69,14 @@ def run(args: argparse.Namespace) -> int:
         print(config.to_json(indent=2))
         return 0
     workdir = workdir_of(config)
-    outcome = train(config, workdir, load=load, stop_after=args.stop_after, resume=args.resume)
+    outcome = train(
+        config,
+        workdir,
+        load=lambda _: starting_weights(config),
+        stop_after=args.stop_after,
+        resume=args.resume,
+        config_file=config_file,
+    )
     if outcome.signal:
         notify(f"stopped and saved after update {outcome.updates:,}. The same command continues.")
         return 128 + outcome.signal

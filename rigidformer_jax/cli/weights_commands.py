@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import atomic, check_new_file, refuse_existing
 from rigidformer_jax.terminal import say
 
+_NETWORK = "the class of a network of your own"
 _PARITY_TITLES = {
     "stages": "one step from the true frames",
     "rollout": "rollout",
@@ -25,6 +25,7 @@ def export_arguments(parser: argparse.ArgumentParser) -> None:
         "--checkpoint", type=_checkpoint, default="latest", help="latest (default), best by validation, or an update"
     )
     parser.add_argument("--out", type=Path, required=True, help=".safetensors file to write")
+    parser.add_argument("--network", metavar="MODULE:NAME", help=_NETWORK)
 
 
 def _checkpoint(text: str) -> str | int:
@@ -34,14 +35,12 @@ def _checkpoint(text: str) -> str | int:
 
 
 def run_export(args: argparse.Namespace) -> None:
-    from rigidformer_jax.networks.weights import save_weights
+    from rigidformer_jax.networks.weights import save
     from rigidformer_jax.training.run_folder import read_model
 
-    if args.out.suffix != ".safetensors":
-        raise InputError(f"{args.out} must end in .safetensors. `convert` makes a .pth file from that.")
     check_new_file(args.out)
-    model = read_model(args.folder, args.weights, args.checkpoint)
-    save_weights(model, args.out)
+    model = read_model(args.folder, args.weights, args.checkpoint, args.network)
+    save(model, args.out)
     say(f"wrote {args.out}: {model.source}")
 
 
@@ -49,12 +48,13 @@ def convert_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="IN", help="a .pth, .pt or .safetensors file, a run folder or a name")
     parser.add_argument("target", metavar="OUT", type=Path, help="a new .safetensors or .pth file")
     parser.add_argument("--weights", choices=("ema", "raw"), help="which to take from a source that holds both")
+    parser.add_argument("--network", metavar="MODULE:NAME", help=_NETWORK)
 
 
 def run_convert(args: argparse.Namespace) -> None:
     from porting.convert import convert
 
-    convert(args.source, args.target, args.weights)
+    convert(args.source, args.target, args.weights, args.network)
     say(f"wrote {args.target}")
 
 

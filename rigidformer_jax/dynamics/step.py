@@ -46,9 +46,8 @@ def reset(model: Model, scene: Scene | Sequence[Scene] | Batch) -> tuple[World, 
     packed, start, (_, slot, sizes, _) = pack(scenes, network.shapes_type, slice(-2, None))
     origin = np.array([each.origin for each in scenes])[sizes.scene]
     time_step = np.array([each.time_step for each in scenes])[sizes.scene]
-    centre = np.concatenate([each.centres_of_mass for each in scenes])
     body = filled(len(packed.mass), slot, np.arange(len(slot)))
-    packing = Packing(packed, *map(on_host, (slot, body, origin.astype(np.float32), centre.astype(np.float32))))
+    packing = Packing(packed, *map(on_host, (slot, body, origin.astype(np.float32))))
     strides = tuple(sorted({each.stride for each in scenes}))
     world = World(
         **{name: getattr(packed, name)[slot] for name in PROPERTIES},
@@ -117,6 +116,8 @@ def step(model: Model, world: World, state: State, control: Control | None = Non
         model.check_timing(stride, world.made_for.frame_rate)
     check_control(control)
     world.check(state)
+    if mode := model.mode:
+        return jax.checkpoint(lambda state: _advance(mode, None, (model.network, world, state)))(state)
     return _step(resolve(model.precision), _prepared(model, world), (model.network, world, state))
 
 
@@ -159,13 +160,13 @@ def _context(network: Network, layout: Layout, shapes: Shapes, precision: Precis
     return network.context(layout, shapes, Mode(precision))
 
 
-def _advance(precision: Precision, prepared: Prepared | None, inputs: Inputs) -> State:
+def _advance(mode: Mode | Precision, prepared: Prepared | None, inputs: Inputs) -> State:
     network, world, state = inputs
-    packed = world.packed()
+    packed, mode = world.packed(), mode if isinstance(mode, Mode) else Mode(mode)
     if prepared is None:
         network = network.frozen()
-        prepared = network, network.context(packed.layout, packed.shapes, Mode(precision))
-    following = advance(prepared[0], packed, prepared[1], world.packing.pack(state).at(None), Mode(precision)).state
+        prepared = network, network.context(packed.layout, packed.shapes, mode)
+    following = advance(prepared[0], packed, prepared[1], world.packing.pack(state).at(None), mode).state
     known = jnp.sum((world.gravity - np.array(world.made_for.limits.gravity)) ** 2) <= GRAVITY_TOLERANCE**2
     return world.packing.unpack(jax.tree.map(lambda values: jnp.where(known, values[0], jnp.nan), following))
 

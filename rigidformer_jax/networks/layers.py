@@ -6,14 +6,22 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from rigidformer_jax.networks.network import Mode
+from rigidformer_jax.networks.network import HostRngs, Mode
 from rigidformer_jax.networks.precision import matmul, narrow, widen
 
-# None gives zeros: a network to load weights into. Drawing on the host makes the start the same on every device.
-Rng = np.random.Generator | None
 Stack = tuple[int, ...]
 
 _MOMENTUM = 0.9
+
+
+def initial(rngs: nnx.Rngs | None, shape: tuple[int, ...], divisor: float, *, normal: bool = False) -> ArrayLike:
+    """Starting weights: uniform on +-1 or standard normal, over `divisor`. They are zeros without `rngs`."""
+    if rngs is not None and not isinstance(rngs, HostRngs):
+        key = rngs.params()
+        return (jax.random.normal(key, shape) if normal else jax.random.uniform(key, shape, minval=-1)) / divisor
+    if rngs is None or (host := rngs.generator) is None:
+        return np.zeros(shape, np.float32)
+    return (host.standard_normal(shape, np.float32) if normal else 2 * host.random(shape, np.float32) - 1) / divisor
 
 
 def _spread(vector: Float[Array, "*stack width"], x: Array) -> Array:
@@ -27,15 +35,10 @@ class Dense(nnx.Module):
         self.bias: nnx.Param | None = None if bias is None else nnx.Param(bias)
 
     @classmethod
-    def new(cls, inputs: int, outputs: int, rng: Rng, stack: Stack = (), *, bias: bool = True) -> "Dense":
+    def new(cls, inputs: int, outputs: int, rngs: nnx.Rngs | None, stack: Stack = (), *, bias: bool = True) -> "Dense":
         """Starts as torch's linear layer does: kernel and bias both uniform on +-1/sqrt(inputs)."""
-
-        def draw(*shape: int) -> np.ndarray:
-            if rng is None:
-                return np.zeros(shape, np.float32)
-            return (2 * rng.random(shape, np.float32) - 1) / inputs**0.5
-
-        return cls(draw(*stack, inputs, outputs), draw(*stack, outputs) if bias else None)
+        kernel = initial(rngs, (*stack, inputs, outputs), inputs**0.5)
+        return cls(kernel, initial(rngs, (*stack, outputs), inputs**0.5) if bias else None)
 
     @property
     def offset(self) -> Float[Array, "*stack out"]:
@@ -153,8 +156,8 @@ class Moments:
 class Film(nnx.Module):
     """Turns the stride into a scale and a shift for each channel. It starts as the identity."""
 
-    def __init__(self, width: int, rng: Rng) -> None:
-        self.hidden = Dense.new(2, 256, rng)
+    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
+        self.hidden = Dense.new(2, 256, rngs)
         self.out = Dense.new(256, 2 * width, None)
 
     def __call__(self, stride: Float[Array, "..."], mode: Mode) -> Float[Array, "... 2*D"]:

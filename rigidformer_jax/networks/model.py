@@ -4,17 +4,18 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
+from jaxtyping import Array
 
 from rigidformer_jax.backend import FOLDING_OPTIONS, KernelForm, Precision, kernel_form, resolve
-from rigidformer_jax.errors import InputError
+from rigidformer_jax.errors import InputError, import_named
 from rigidformer_jax.networks.compact.network import Compact
 from rigidformer_jax.networks.layers import Dense
-from rigidformer_jax.networks.network import Network
+from rigidformer_jax.networks.network import Mode, Network, Tensors
 from rigidformer_jax.networks.precision import narrow, stored
 from rigidformer_jax.networks.rigidformer.network import RigidFormer
 from rigidformer_jax.scene.scene import Scene
@@ -57,6 +58,9 @@ class Folds:
 
 NETWORKS: Mapping[str, type[Network]] = {network.kind: network for network in (RigidFormer, Compact)}
 
+NetworkName = type[Network] | str | None
+_SIZES = {field.name for network in NETWORKS.values() for field in dataclasses.fields(network.config_type)}
+
 View = Literal["full", "seen", "completed"]
 VIEWS: Mapping[View, str] = {
     "full": "whole shapes",
@@ -65,6 +69,7 @@ VIEWS: Mapping[View, str] = {
 }
 
 _STATIC = {"static": True}
+_CHANGED = ", then changed by the user's own code"
 
 
 def settings_of(network: Network) -> dict[str, Any]:
@@ -72,19 +77,49 @@ def settings_of(network: Network) -> dict[str, Any]:
     return {"kind": network.kind, **dataclasses.asdict(network.config)}
 
 
-def read_settings(settings: Mapping[str, Any]) -> tuple[type[Network], Any]:
-    """The class and the config that `settings_of` describes."""
+def network_class(kind: object) -> type[Network]:
+    """For what the user has named: a class, one of `NETWORKS`, or "module:name", which is imported."""
+    if isinstance(kind, str) and (kind in NETWORKS or ":" in kind):
+        kind = NETWORKS.get(kind) or import_named(kind)
+    if not (isinstance(kind, type) and issubclass(kind, Network)):
+        raise InputError(f"model.kind is {kind!r}, but it must be one of {', '.join(NETWORKS)}, or a subclass of one.")
+    return kind
+
+
+def read_settings(settings: Mapping[str, Any], network: NetworkName = None) -> tuple[type[Network], Any]:
+    """The class and the config that `settings_of` describes. A class of the user's own is never imported for them.
+
+    Args:
+        network: the class to use, which must be the one described or a subclass of it.
+    """
     fields = dict(settings)
-    kind = fields.pop("kind", None)
-    if kind not in NETWORKS:
-        raise InputError(f"model.kind is {kind!r}, but it must be one of {', '.join(NETWORKS)}.")
-    types = {field.name: field.type for field in dataclasses.fields(NETWORKS[kind].config_type)}
+    kind = str(fields.pop("kind", None))
+    if network is None and ":" in kind:
+        raise InputError(
+            f"it holds a custom network, {kind}, which neither this package nor the author's code has. A file never "
+            "makes code run, so name that class yourself, with network= or --network."
+        )
+    cls = network_class(network or kind)
+    # A class keeps its name when its file is renamed, or run as a script.
+    if kind.rpartition(":")[2] not in (getattr(base, "kind", "").rpartition(":")[2] for base in cls.__mro__):
+        raise InputError(f"it holds a {kind} network, and {cls.kind} is not that class or a subclass of it.")
+    types = {field.name: field.type for field in dataclasses.fields(cls.config_type)}
     for name, value in fields.items():
         if name not in types:
             raise InputError(f"a {kind} network has no setting {name}.")
-        if types[name] is int and not (isinstance(value, int) and value > 0):
+        if name in _SIZES and types[name] is int and not (isinstance(value, int) and value > 0):
             raise InputError(f"model.{name} is {value!r}, but it must be a positive whole number.")
-    return NETWORKS[kind], NETWORKS[kind].config_type(**fields)
+    return cls, cls.config_type(**fields)
+
+
+class Checksum(NamedTuple):
+    source: str
+    seed: int
+    crc32: int  # of the tensors, continued from `seed`
+
+
+def changed(source: str) -> str:
+    return source.removesuffix(_CHANGED) + _CHANGED
 
 
 @jax.tree_util.register_dataclass
@@ -106,6 +141,32 @@ class Model:
     source: str = dataclasses.field(metadata=_STATIC)
     precision: Precision = dataclasses.field(default="high", metadata=_STATIC)
     view: View = dataclasses.field(default="full", metadata=_STATIC)
+    # What the weights were when `source` was last known to be true.
+    checksum: Checksum | None = dataclasses.field(default=None, repr=False, metadata=_STATIC)
+    mode: Mode | None = dataclasses.field(default=None, repr=False, metadata=_STATIC)  # set for a loss, by the trainer
+
+    @property
+    def params(self) -> Tensors:
+        """The trainable arrays by tensor name, such as `decoder.layers.0.out.kernel`: no statistics, no constants."""
+        return self.network.tensors(nnx.Param)
+
+    def with_params(self, params: Mapping[str, Array]) -> "Model":
+        """A new model, also under `jax.jit` and `jax.grad`. Its `source` says that it was changed.
+
+        Args:
+            params: any of `self.params`, in the same shapes. The others stay as they are.
+
+        Raises:
+            InputError: for an unknown name or another shape.
+        """
+        own = self.params
+        for name, value in params.items():
+            if name not in own:
+                raise InputError(f"the network has no parameter {name!r}.")
+            if np.shape(value) != own[name].shape:
+                raise InputError(f"{name} has shape {list(np.shape(value))}, but {list(own[name].shape)} is needed.")
+        network = self.network.with_tensors(params)
+        return dataclasses.replace(self, network=network, source=changed(self.source), checksum=None)
 
     @functools.cached_property
     def _folds(self) -> Folds:

@@ -1,8 +1,9 @@
 """What the step and the trainer ask of a network, and how they tell it to run."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
@@ -18,7 +19,7 @@ from rigidformer_jax.world.packed import PackedState, PackedWorld, Shapes, Shape
 from rigidformer_jax.world.world import Limits
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Mode:
     """The default is inference. A mode that has dropout serves for one pass, since it counts its draws."""
 
@@ -28,6 +29,7 @@ class Mode:
     dropout_rate: float = 0.0
     dropout_seed: UInt32[Array, "2"] | None = None
     stages: dict[str, Array] | None = None  # collects intermediate values, for comparison with the author's
+    attention: list[Array] | None = None  # collects the weights of each attention, in the order of the calls
     draws: int = 0
 
     def record(self, name: str, value: Array) -> Array:
@@ -67,6 +69,17 @@ ContextT = TypeVar("ContextT")
 Tensors = dict[str, Array]
 
 
+class HostRngs(nnx.Rngs):
+    """Makes this package's layers draw on the host, which compiles nothing and is the same on every device.
+
+    Without a generator they start as zeros. `seed` serves any other layers.
+    """
+
+    def __init__(self, generator: np.random.Generator | None, seed: int | None) -> None:
+        super().__init__(seed)
+        self.generator = generator
+
+
 class Constant(nnx.Variable):
     """Saved with the weights, but neither trained nor measured."""
 
@@ -84,9 +97,17 @@ class Network(nnx.Module, Generic[ShapesT, ContextT]):
     shapes_type: ClassVar[type[Shapes]]
     limits: ClassVar[Limits] = Limits()
 
-    def __init__(self, config: Any, rng: np.random.Generator | None = None) -> None:
-        """Draws starting weights from `rng`. Without one they are placeholders."""
+    def __init__(self, config: Any, *, rngs: nnx.Rngs) -> None:
         self.config = config
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if not cls.__module__.startswith(__package__):
+            cls.kind = f"{cls.__module__}:{cls.__name__}"
+
+    @classmethod
+    def is_custom(cls) -> bool:
+        return ":" in cls.kind
 
     def check(self, scene: Scene) -> None:
         """Fails for a scene whose shapes or last two frames this network cannot handle."""
@@ -101,21 +122,32 @@ class Network(nnx.Module, Generic[ShapesT, ContextT]):
 
     def frozen(self) -> Self:
         """The same network, in which only parameters get a gradient: statistics and constants are not trained."""
-        network = nnx.clone(self)
-        for variable in network._variables().values():
-            if not isinstance(variable, nnx.Param):
-                variable.set_value(jax.lax.stop_gradient(variable.get_value()))
-        return network
+        fixed = self.tensors().keys() - self.tensors(nnx.Param).keys()
+        return self.with_tensors(
+            jax.lax.stop_gradient({name: x for name, x in self.tensors().items() if name in fixed})
+        )
 
     def merge_layers(self) -> None:
         """Merges, in place, the layers that inference need not keep apart."""
 
     @classmethod
-    def of(cls, config: Any, tensors: Mapping[str, Array | np.ndarray]) -> Self:
+    @functools.lru_cache(maxsize=8)
+    def blank(cls, config: Hashable) -> Self:
+        """A network whose weights are placeholders. It is shared, and must not be changed."""
+        with jax.core.eval_context():
+            return cls(config, rngs=HostRngs(None, 0 if cls.is_custom() else None))
+
+    @classmethod
+    def of(cls, config: Hashable, tensors: Mapping[str, Array | np.ndarray]) -> Self:
         """The network that has these `tensors`."""
-        network = cls(config)
-        for name, variable in network._variables().items():
-            variable.set_value(tensors[name])
+        return cls.blank(config).with_tensors(tensors)
+
+    def with_tensors(self, tensors: Mapping[str, Array | np.ndarray]) -> Self:
+        """A copy in which these are replaced."""
+        network = nnx.clone(self)
+        variables = network._variables()
+        for name, tensor in tensors.items():
+            variables[name].set_value(tensor)
         return network
 
     def tensors(self, kind: type[nnx.Variable] = nnx.Variable) -> Tensors:

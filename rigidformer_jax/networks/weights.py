@@ -1,18 +1,21 @@
 """The weights file: one `.safetensors` file whose metadata says what network it holds."""
 
+import functools
 import json
 import zlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
+from jaxtyping import Array
 
 from rigidformer_jax.errors import InputError, check_format_version, naming
-from rigidformer_jax.files import PathLike, atomic
-from rigidformer_jax.networks.model import VIEWS, Model, read_settings, settings_of
+from rigidformer_jax.files import PathLike, atomic, check_new_file
+from rigidformer_jax.networks.model import VIEWS, Checksum, Model, NetworkName, changed, read_settings, settings_of
 
 FORMAT_VERSION = 1
 # One key, since the order of several would vary and with it the file's checksum.
@@ -20,36 +23,53 @@ _KEY = "rigidformer_jax"
 _FOREIGN = "these are not weights of rigidformer-jax: its metadata is absent or damaged."
 
 
-def save_weights(model: Model, path: PathLike) -> None:
-    """Writes a new file."""
+def save(model: Model, path: PathLike, *, source: str | None = None) -> None:
+    """Writes a model as a new `.safetensors` file, which `load` reads.
+
+    Args:
+        source: where the weights came from, in your words. By default it is `model.source`, with a note if the weights
+            have changed since they were loaded.
+
+    Raises:
+        InputError: if the file exists, or a weight is not finite.
+    """
+    if not isinstance(model, Model):
+        raise InputError(f"save takes a model and then a path, not a {type(model).__name__}.")
+    if Path(path).suffix != ".safetensors":
+        raise InputError(f"{path} must end in .safetensors. `convert` makes a .pth file from that.")
+    check_new_file(path)
+    tensors = {name: np.asarray(tensor, np.float32, order="C") for name, tensor in model.network.tensors().items()}
+    check_tensors(tensors, _shapes(model.network.blank(model.network.config).tensors()))
+    known = model.checksum
+    if source is None and known and known.source == model.source and known.crc32 != crc32(tensors, known.seed):
+        source = changed(model.source)
     about = {
         "format_version": FORMAT_VERSION,
         "model": settings_of(model.network),
         "strides": model.strides,
         "frame_rate": model.frame_rate,
-        "source": model.source,
+        "source": model.source if source is None else str(source),
         "view": model.view,
     }
-    tensors = {name: np.asarray(tensor, np.float32, order="C") for name, tensor in model.network.tensors().items()}
-    about["crc32"] = _checksum(about, tensors)
+    about["crc32"] = crc32(tensors, _seed(about, tensors))
     with atomic(path) as scratch:
         scratch.write_bytes(safetensors.numpy.save(tensors, {_KEY: json.dumps(about)}))
 
 
-def load_weights(path: PathLike) -> Model:
+def load_weights(path: PathLike, network: NetworkName = None) -> Model:
     with naming(path):
-        about, tensors = _read_verified(path)
+        about, tensors, checksum = _read_verified(path)
         try:
             check_format_version(about["format_version"], FORMAT_VERSION)
-            kind, config = read_settings(about["model"])
+            kind, config = read_settings(about["model"], network)
             trained_for = tuple(about["strides"]), float(about["frame_rate"]), str(about["source"])
             if (view := about.get("view", "full")) not in VIEWS:
                 raise InputError(f"its view is {view!r}, but it must be one of {', '.join(VIEWS)}.")
         except (KeyError, TypeError):
             raise InputError(_FOREIGN) from None
 
-        check_tensors(tensors, {name: tensor.shape for name, tensor in kind(config).tensors().items()})
-        return Model(kind.of(config, jax.device_put(tensors)), *trained_for, view=view)
+        check_tensors(tensors, _shapes(kind.blank(config).tensors()))
+        return Model(kind.of(config, jax.device_put(tensors)), *trained_for, view=view, checksum=checksum)
 
 
 def check_tensors(tensors: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[int, ...]]) -> None:
@@ -64,7 +84,7 @@ def check_tensors(tensors: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[
             raise InputError(f"tensor {name} is not finite.")
 
 
-def _read_verified(path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def _read_verified(path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray], Checksum]:
     """A file's metadata and tensors. They must match its checksum, if it has one."""
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
@@ -81,14 +101,20 @@ def _read_verified(path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray
         raise InputError(f"not a complete .safetensors file ({error}).") from None
     except json.JSONDecodeError:
         raise InputError(_FOREIGN) from None
-    if "crc32" in about and about.pop("crc32") != _checksum(about, tensors):
+    stored = about.pop("crc32", None)
+    checksum = Checksum(str(about.get("source")), seed := _seed(about, tensors), crc32(tensors, seed))
+    if stored not in (None, checksum.crc32):
         raise InputError("it is damaged: its content does not match its checksum. Copy, export or convert it again.")
-    return about, tensors
+    return about, tensors, checksum
 
 
-def _checksum(about: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> int:
-    shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    checksum = zlib.crc32(json.dumps([about, shapes], sort_keys=True).encode())
-    for name in sorted(tensors):
-        checksum = zlib.crc32(tensors[name].data, checksum)
-    return checksum
+def _shapes(tensors: Mapping[str, Array | np.ndarray]) -> dict[str, tuple[int, ...]]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def _seed(about: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> int:
+    return zlib.crc32(json.dumps([about, _shapes(tensors)], sort_keys=True).encode())
+
+
+def crc32(tensors: Mapping[str, np.ndarray], seed: int) -> int:
+    return functools.reduce(lambda crc, name: zlib.crc32(tensors[name].data, crc), sorted(tensors), seed)

@@ -133,11 +133,12 @@ class Devices:
             # One array, so that a report is one transfer.
             return state, jnp.stack([*metrics.values(), state.healthy, jax.lax.psum(stop, _AXIS)], dtype=jnp.float32)
 
+        self._learning_rate = trainer.learning_rate
         self._start = jax.jit(trainer.start, out_shardings=self._replicated)
         self._update = jax.pmap(update, _AXIS, in_axes=(None, 0, 0), out_axes=None, donate_argnums=0)
 
     def start(self, weights: Tensors) -> TrainState:
-        return self._start(self.replicate(jax.device_get(weights)))
+        return self._start(*self.replicate((jax.device_get(weights), self._learning_rate)))
 
     def replicate(self, tree: Tree) -> Tree:
         return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, self._replicated, lambda _: x), tree)

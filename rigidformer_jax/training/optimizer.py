@@ -4,37 +4,62 @@ Each optimizer's class holds a config's `optimizer` section, and the run's lengt
 """
 
 import dataclasses
+import functools
+from collections.abc import Callable
+from typing import cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Float
 
-from rigidformer_jax.networks.network import Tensors
-from rigidformer_jax.scene.environment import FRAME_RATE, GRAVITY
+from rigidformer_jax.errors import InputError
+from rigidformer_jax.networks.network import Network, Tensors
+from rigidformer_jax.networks.rigidformer.network import RigidFormer
+from rigidformer_jax.networks.rigidformer.points import PointInputs
+from rigidformer_jax.scene.environment import GRAVITY
 
 # The head's widest layer and the norm in front of it learn faster.
 _FUSION = ("predictor.fusion.", "predictor.fusion_norm.")
 # The compact network's hidden matrices. Its first and last layers are narrow, and are left to Adam.
 _HIDDEN = ("contact_blocks.", "body_blocks.", "pool.", "tell.")
-_LEAST_SIDE = 32  # of the other networks' hidden matrices
+_SHORTEST_SIDE = 32  # of the other networks' hidden matrices
 
 
-@dataclasses.dataclass(frozen=True)
-class AdamWRecipe:
-    """The author's: clipping, AdamW in two groups, and a learning rate that changes once an epoch."""
-
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Optimizer:
     learning_rate: float
-    fusion_multiplier: float
-    final_learning_rate: float
-    warmup_epochs: int
     weight_decay: float
     clip_norm: float
     epochs: int
     updates_per_epoch: int
+    custom: Callable[[optax.Schedule], optax.GradientTransformation] | None = None  # in place of `_after_clipping`
+
+    def learning_rate_at(self, count: ArrayLike) -> Float[Array, ""]:
+        """For the update that follows `count` earlier ones."""
+        raise NotImplementedError
+
+    def _after_clipping(self) -> list[optax.GradientTransformation]:
+        raise NotImplementedError
+
+    def transformation(self) -> optax.GradientTransformation:
+        rest = [self.custom(self.learning_rate_at)] if self.custom else self._after_clipping()
+        if not isinstance(rest[0], optax.GradientTransformation):
+            raise InputError(f"optimizer.factory must return an optax optimizer, not a {type(rest[0]).__name__}.")
+        return optax.chain(optax.clip_by_global_norm(self.clip_norm), *rest)
+
+
+@dataclasses.dataclass(frozen=True)
+class AdamWRecipe(Optimizer):
+    """The author's: clipping, AdamW in two groups, and a learning rate that changes once an epoch."""
+
+    fusion_multiplier: float
+    final_learning_rate: float
+    warmup_epochs: int
 
     def learning_rate_at(self, count: ArrayLike, multiplier: float = 1.0) -> Float[Array, ""]:
-        """The learning rate of the update that follows `count` earlier ones. Both groups end at the same final one."""
+        """Both groups end at the same final one."""
         peak, epoch = multiplier * self.learning_rate, jnp.asarray(count) // self.updates_per_epoch
         warming = peak * (0.1 + 0.9 * epoch / max(1, self.warmup_epochs))
         left = (self.epochs - epoch) / max(1, self.epochs - self.warmup_epochs)
@@ -42,7 +67,7 @@ class AdamWRecipe:
         cooling = self.final_learning_rate + (peak - self.final_learning_rate) * jnp.sin(jnp.pi / 2 * left) ** 2
         return jnp.where(epoch < self.warmup_epochs, warming, cooling)
 
-    def transformation(self) -> optax.GradientTransformation:
+    def _after_clipping(self) -> list[optax.GradientTransformation]:
         def adamw(multiplier: float) -> optax.GradientTransformation:
             return optax.adamw(
                 lambda count: self.learning_rate_at(count, multiplier),
@@ -56,28 +81,23 @@ class AdamWRecipe:
             {"fusion": adamw(self.fusion_multiplier), "rest": adamw(1.0)},
             lambda parameters: {name: "fusion" if name.startswith(_FUSION) else "rest" for name in parameters},
         )
-        return optax.chain(optax.clip_by_global_norm(self.clip_norm), groups)
+        return [groups]
 
 
 @dataclasses.dataclass(frozen=True)
-class MuonRecipe:
+class MuonRecipe(Optimizer):
     """Muon on the hidden matrices and Adam on the rest. The learning rate warms up, holds, and falls along a line."""
 
-    learning_rate: float
     warmup_updates: int
     hold_share: float
     final_share: float
-    weight_decay: float
-    clip_norm: float
-    epochs: int
-    updates_per_epoch: int
 
     def learning_rate_at(self, count: ArrayLike) -> Float[Array, ""]:
         done = count / (self.epochs * self.updates_per_epoch)
         falling = jnp.interp(done, jnp.array([self.hold_share, 1]), jnp.array([1, self.final_share]))
         return self.learning_rate * falling * jnp.minimum(1, (count + 1) / max(1, self.warmup_updates))
 
-    def transformation(self) -> optax.GradientTransformation:
+    def _after_clipping(self) -> list[optax.GradientTransformation]:
         matrices = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
         muon = optax.contrib.muon(
             self.learning_rate_at,
@@ -90,19 +110,19 @@ class MuonRecipe:
         )
         # The read-out's outputs are speeds, which a full-sized step would overshoot.
         gently = optax.masked(optax.scale(0.2), lambda parameters: {name: "push." in name for name in parameters})
-        return optax.chain(optax.clip_by_global_norm(self.clip_norm), muon, gently)
+        return [muon, gently]
 
 
 def _is_hidden(name: str, shape: tuple[int, ...]) -> bool:
     if not name.endswith(".kernel"):
         return False
     if name.startswith(("encoder.", "decoder.", "predictor.")):
-        return min(shape[-2:]) >= _LEAST_SIDE and ".film." not in name
+        return min(shape[-2:]) >= _SHORTEST_SIDE and ".film." not in name
     return name.startswith(_HIDDEN)
 
 
-# For the vector to the obstacle, the last step and the displacement since the start; then mass, friction, restitution.
-_FEATURES = np.repeat(np.array([4, 15, 0.5, 0.5, 3], np.float32), [3, 3, 3, 1, 2])
+# For each of `PointInputs`. A feature that is not just one of their channels has a scale of 1.
+_INPUT_SCALES = np.array([[4] * 3, [15] * 3, [0.5] * 3, [0.5, 3, 3], [1] * 3], np.float32)
 _FREQUENCIES = 0.3
 
 
@@ -110,7 +130,8 @@ _FREQUENCIES = 0.3
 class Standard:
     """The network as it is defined."""
 
-    frame_rate: float = FRAME_RATE
+    network: Network
+    frame_rate: float
 
     def scales(self, parameters: Tensors) -> dict[str, Float[np.ndarray, "..."]]:
         """The factor from the optimizer's parameter to the weight, for the tensors where it is not 1."""
@@ -126,10 +147,20 @@ class Scaled(Standard):
     and writes accelerations of 1e-4. These scales bring all to about 1, and the network starts in free fall.
     """
 
+    @functools.cached_property
+    def _input_scales(self) -> list[Float[np.ndarray, "inputs 1"]]:
+        """Of the encoder and the predictor. Since a subclass may choose their inputs, they are told by their values."""
+        network, probe = cast(RigidFormer, self.network), np.random.default_rng(0).random((5, 1, 1, 4, 3), np.float32)
+        with jax.core.eval_context():
+            features = network.features(PointInputs(*jnp.asarray(probe)))
+            inputs = features, network.anchor_inputs(features, jnp.zeros((1, 1, 4, network.config.anchor_width)))
+        known = dict(zip(probe[:, 0, 0, 0].ravel().tolist(), _INPUT_SCALES.ravel(), strict=True))
+        return [np.array([[known.get(x, 1)] for x in np.array(each)[0, 0, 0].tolist()], np.float32) for each in inputs]
+
     def scales(self, parameters: Tensors) -> dict[str, Float[np.ndarray, "..."]]:
         scales = {name: np.array(2e-3, np.float32) for name in ("predictor.out.kernel", "predictor.out.bias")}
-        for name in ("encoder.trunk_dense.0.kernel", "predictor.query.kernel"):
-            scales[name] = np.pad(_FEATURES, (0, len(parameters[name]) - len(_FEATURES)), constant_values=1)[:, None]
+        scales["encoder.trunk_dense.0.kernel"], anchors = self._input_scales
+        scales["predictor.query.kernel"] = np.pad(anchors, [(0, 3), (0, 0)], constant_values=1)
         for name in parameters:
             if name.endswith(".film.hidden.kernel"):  # Its rows read the stride and the stride's square.
                 scales[name] = np.array([[0.3], [0.03]], np.float32)

@@ -1,7 +1,7 @@
 """Prepares batches ahead of the devices, and finds the compiled update for each."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import jax
@@ -46,6 +46,12 @@ def plan_capacities(sampler: Sampler, packer: Packer, *, devices: int, most: int
         )
         planned.append(worst._replace(slots=typical.slots, tiles=typical.tiles, pairs=typical.pairs))
     return list(dict.fromkeys(capacity.aligned() for capacity in (*planned, worst)))
+
+
+def capacity_for(shards: Sequence[Windows], packer: Packer, capacities: Sequence[Capacity]) -> Capacity:
+    """The first that holds each of them."""
+    needs = [needed(packer.sizes_of(shard), capacities[0].groups, capacities[0].scenes_per_group) for shard in shards]
+    return next(capacity for capacity in capacities if all(map(capacity.holds, needs)))
 
 
 _AHEAD, _THREADS = 8, 4
@@ -95,10 +101,9 @@ class Prefetcher:
                 yield ahead.popleft().result()
 
     def _draw(self, update: int) -> tuple[Capacity, list[Windows]]:
-        first, draws = self._capacities[0], self._sampler.draw(update).split(self._devices.count)
+        shards = self._sampler.draw(update).split(self._devices.count)
         # Every host measures every shard, and so all choose the same program without a word between them.
-        needs = [needed(self._packer.sizes_of(draw), first.groups, first.scenes_per_group) for draw in draws]
-        return next(capacity for capacity in self._capacities if all(map(capacity.holds, needs))), draws
+        return capacity_for(shards, self._packer, self._capacities), shards
 
     def _batch(self, update: int) -> tuple[Capacity, PackedWindows]:
         capacity, draws = self._draw(update)

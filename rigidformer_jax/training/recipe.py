@@ -1,9 +1,14 @@
 """Turns a config into the parts that decide what is learned. Each is chosen by a key, whatever the network."""
 
+import ast
+import contextlib
 import dataclasses
 import functools
+import hashlib
+import inspect
 import math
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from flax.traverse_util import flatten_dict
@@ -14,12 +19,14 @@ from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.data.sampling.packing import PACKERS, Packer
 from rigidformer_jax.data.sampling.samplers import ImpactSampler, ImpactSettings, UniformSampler, UniformSettings
 from rigidformer_jax.data.sampling.tracks import Sampler, Tracks
-from rigidformer_jax.errors import InputError
-from rigidformer_jax.networks.model import NETWORKS, read_settings
+from rigidformer_jax.errors import InputError, import_named
+from rigidformer_jax.networks.model import NETWORKS, network_class, read_settings
+from rigidformer_jax.networks.network import Network
+from rigidformer_jax.networks.rigidformer.network import RigidFormer
 from rigidformer_jax.scene.environment import FRAME_RATE
-from rigidformer_jax.training.optimizer import AdamWRecipe, MuonRecipe, Scaled, Standard
+from rigidformer_jax.training.optimizer import AdamWRecipe, MuonRecipe, Optimizer, Scaled, Standard
 from rigidformer_jax.training.run_writer import RunSettings
-from rigidformer_jax.training.update import Trainer, distance_losses, huber_losses
+from rigidformer_jax.training.update import CustomLoss, Trainer, distance_losses, huber_losses
 
 CHOICES: Mapping[str, Mapping[str, Any]] = {
     "model.kind": NETWORKS,
@@ -33,6 +40,9 @@ CHOICES: Mapping[str, Mapping[str, Any]] = {
     "optimizer.factory": {"adamw": AdamWRecipe, "muon": MuonRecipe},
 }
 
+# These also take a "module:name". The two functions are called with these arguments.
+CUSTOMISABLE = ("model.kind", "loss", "optimizer.factory")
+_ARGUMENTS = {"loss": ("model", "world", "states"), "optimizer.factory": ("schedule",)}
 # Each of these decides which other keys its section has.
 SECTION_CHOICES = ("model.kind", "windows.sampler", "optimizer.factory")
 _COMMON_KEYS = (
@@ -73,26 +83,75 @@ def flat(config: ConfigDict) -> dict[str, Any]:
     return flatten_dict(config.to_dict(), sep=".")
 
 
+def is_custom(key: str, name: object) -> bool:
+    return key in CUSTOMISABLE and isinstance(name, str) and ":" in name
+
+
 def chosen(key: str, name: Any) -> Any:
+    """This imports what `name` says, if it is a "module:name". So it must come from the user, and not from a run."""
+    if key == "model.kind":
+        return network_class(name)
+    if is_custom(key, name):
+        if not callable(part := import_named(name)):
+            raise InputError(f"{key} is {name!r}, but that is a {type(part).__name__} and no function.")
+        return part
     if not isinstance(name, str) or name not in CHOICES[key]:
-        raise InputError(f"{key} is {name!r}, but it must be one of {', '.join(CHOICES[key])}.")
+        custom = ", or a function's module:name" if key in CUSTOMISABLE else ""
+        raise InputError(f"{key} is {name!r}, but it must be one of {', '.join(CHOICES[key])}{custom}.")
     return CHOICES[key][name]
+
+
+def _optimizer_type(values: Mapping[str, Any]) -> type[Optimizer]:
+    """A custom optimizer gets the schedule whose keys the config has."""
+    if is_custom("optimizer.factory", values.get("optimizer.factory")):
+        return AdamWRecipe if "optimizer.warmup_epochs" in values else MuonRecipe
+    return chosen("optimizer.factory", values.get("optimizer.factory"))
 
 
 def keys_of(values: Mapping[str, Any]) -> set[str]:
     """The keys that are read, in a config with the choices of these flat `values`."""
-    kind, (windows, _), optimizer = (chosen(key, values.get(key)) for key in SECTION_CHOICES)
-    sections = {"model": kind.config_type, "windows": windows, "optimizer": optimizer, "run": RunSettings}
+    kind, (windows, _) = (chosen(key, values.get(key)) for key in ("model.kind", "windows.sampler"))
+    sections = {"model": kind.config_type, "windows": windows, "optimizer": _optimizer_type(values), "run": RunSettings}
     own = {f"{section}.{field.name}" for section, part in sections.items() for field in dataclasses.fields(part)}
     # An optimizer is told the run's length, from the `training` section.
-    return own.union(_COMMON_KEYS) - {"optimizer.epochs", "optimizer.updates_per_epoch"}
+    own -= {"optimizer.epochs", "optimizer.updates_per_epoch", "optimizer.custom"}
+    return own.union(_COMMON_KEYS, (key for key in values if key.startswith("extra.")))
 
 
-def _part(config: ConfigDict, key: str) -> tuple[Any, dict[str, Any]]:
-    """What `key` chooses, and the other settings of its section."""
+def custom_code(config: ConfigDict) -> dict[str, str]:
+    """A SHA-256 of the source of each custom function or class, which layout and comments do not change."""
+    digests = {}
+    for key, name in flat(config).items():
+        if is_custom(key, name):
+            with contextlib.suppress(OSError, TypeError):  # It has no source.
+                code = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(chosen(key, name)))))
+                digests[key] = hashlib.sha256(code.encode()).hexdigest()[:16]
+    return digests
+
+
+def _custom_function(config: ConfigDict, key: str) -> Callable[..., Any] | None:
+    """The user's function, if `key` names one, given such further arguments as it asks for by name."""
+    if not is_custom(key, name := flat(config)[key]):
+        return None
+    function, offered = chosen(key, name), {"config": config, "weight_decay": config.optimizer.weight_decay}
+    signature = inspect.signature(function)
+    asked = {each: value for each, value in offered.items() if each in signature.parameters}
+    try:
+        signature.bind(*_ARGUMENTS[key], **asked)
+    except TypeError:
+        raise InputError(f"{key} is {name!r}, but it must take ({', '.join(_ARGUMENTS[key])}).") from None
+    return functools.partial(function, **asked)
+
+
+def _section(config: ConfigDict, key: str) -> dict[str, Any]:
+    """The other settings of the section that `key` is in."""
     section, choice = key.split(".")
-    settings = config[section].to_dict()
-    return chosen(key, settings.pop(choice)), settings
+    return {name: value for name, value in config[section].items() if name != choice}
+
+
+def _network(config: ConfigDict) -> tuple[type[Network], Any]:
+    kind = network_class(config.model.kind)
+    return read_settings(config.model.to_dict() | {"kind": kind.kind}, kind)
 
 
 def check_config(config: ConfigDict) -> None:
@@ -100,16 +159,23 @@ def check_config(config: ConfigDict) -> None:
     values = flat(config)
     for key in CHOICES:
         chosen(key, values[key])
-    check_ranges(values)
+    kind, _ = _network(config)
+    # A user's own keys may hold anything.
+    own = ("extra.", "model.") if kind.is_custom() else "extra."
+    check_ranges({key: value for key, value in values.items() if not key.startswith(own)})
     for key, neutral in _RELEASED_ONLY.items():
-        if config.model.kind != "released" and values.get(key, neutral) != neutral:
+        if not issubclass(kind, RigidFormer) and values.get(key, neutral) != neutral:
             raise InputError(f"{key} is {values[key]}, but a {config.model.kind} network takes only {neutral}.")
     if not config.training.teacher_forcing and config.windows.frames == 3:
         raise InputError("training.teacher_forcing=False needs windows of several steps: 4 or more windows.frames.")
-    read_settings(config.model.to_dict())
+    if is_custom("loss", config.loss) and not config.training.teacher_forcing:
+        raise InputError("training.teacher_forcing is for the built-in losses. A custom loss rolls out for itself.")
+    if is_custom("optimizer.factory", config.optimizer.factory) and values.get("optimizer.fusion_multiplier", 1) != 1:
+        raise InputError("optimizer.fusion_multiplier is for the built-in adamw. Set it to 1 for a custom optimizer.")
+    for key in _ARGUMENTS:
+        _custom_function(config, key)
     resolve(config.training.precision)
-    (settings, _), keys = _part(config, "windows.sampler")
-    settings(**keys)
+    chosen("windows.sampler", config.windows.sampler)[0](**_section(config, "windows.sampler"))
 
 
 def check_ranges(values: Mapping[str, Any]) -> None:
@@ -133,14 +199,16 @@ def check_warmup(config: ConfigDict, *, updates_per_epoch: int) -> None:
 
 
 def make_trainer(config: ConfigDict, *, updates_per_epoch: int, frame_rate: float = FRAME_RATE) -> Trainer:
-    kind, network_config = read_settings(config.model.to_dict())
-    training, (optimizer, settings) = config.training, _part(config, "optimizer.factory")
+    (kind, network_config), training = _network(config), config.training
+    length = {"epochs": training.epochs, "updates_per_epoch": updates_per_epoch}
+    settings = _section(config, "optimizer.factory") | length
+    own = _custom_function(config, "loss")
     return Trainer(
         kind=kind,
         network_config=network_config,
-        losses=chosen("loss", config.loss),
-        optimizer=optimizer(**settings, epochs=training.epochs, updates_per_epoch=updates_per_epoch),
-        parametrisation=chosen("parametrisation", config.parametrisation)(frame_rate),
+        losses=CustomLoss(own, tuple(config.windows.strides), frame_rate) if own else chosen("loss", config.loss),
+        optimizer=_optimizer_type(flat(config))(**settings, custom=_custom_function(config, "optimizer.factory")),
+        parametrisation=chosen("parametrisation", config.parametrisation)(kind.blank(network_config), frame_rate),
         teacher_forcing=training.teacher_forcing,
         freeze_statistics=training.freeze_statistics,
         ema_decay=training.ema_decay,
@@ -151,6 +219,6 @@ def make_trainer(config: ConfigDict, *, updates_per_epoch: int, frame_rate: floa
 
 
 def make_batches(config: ConfigDict, datasets: Sequence[Dataset]) -> tuple[Sampler, Packer]:
-    tracks, ((settings, sampler), keys) = Tracks(datasets), _part(config, "windows.sampler")
-    packer = PACKERS[NETWORKS[config.model.kind].shapes_type]
-    return sampler(tracks, settings(**keys), batch_size=config.training.batch_size, seed=config.seed), packer(tracks)
+    tracks, (settings, sampler) = Tracks(datasets), chosen("windows.sampler", config.windows.sampler)
+    windows, packer = settings(**_section(config, "windows.sampler")), PACKERS[_network(config)[0].shapes_type]
+    return sampler(tracks, windows, batch_size=config.training.batch_size, seed=config.seed), packer(tracks)

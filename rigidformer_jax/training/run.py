@@ -16,11 +16,18 @@ from rigidformer_jax.data.sources.prepare import find_or_fetch
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.evaluation.scores import check_scenes, selection_score
 from rigidformer_jax.networks.model import Model
-from rigidformer_jax.networks.network import Tensors
+from rigidformer_jax.networks.network import HostRngs, Tensors
 from rigidformer_jax.training.devices import Devices, OutOfMemory, is_primary, together
 from rigidformer_jax.training.loop import Display, Loop, Outcome
 from rigidformer_jax.training.prefetcher import Prefetcher, plan_capacities
-from rigidformer_jax.training.recipe import check_config, check_ranges, check_warmup, make_batches, make_trainer
+from rigidformer_jax.training.recipe import (
+    check_config,
+    check_ranges,
+    check_warmup,
+    custom_code,
+    make_batches,
+    make_trainer,
+)
 from rigidformer_jax.training.run_folder import RunFolder
 from rigidformer_jax.training.run_writer import RunSettings, RunWriter
 from rigidformer_jax.training.update import Trainer, TrainState
@@ -33,12 +40,14 @@ def train(
     load: Callable[[str], Model],
     stop_after: int | None = None,
     resume: Path | None = None,
+    config_file: Path | None = None,
 ) -> Outcome:
     """Trains to the recipe's end, or until the run has done `stop_after` updates.
 
     Args:
         load: reads `config.init_from`, whose widths must be the config's.
         resume: a run to continue, unless `workdir` has checkpoints of its own. It is only read.
+        config_file: the Python file that gave `config`. The run keeps a copy.
     """
     check_ranges({f"run.{name}": value for name, value in config.run.items()})
     settings, folder = RunSettings(**config.run), RunFolder(workdir)
@@ -53,7 +62,7 @@ def train(
             source = run_to_continue(folder, resume)
             done = max(source.latest.updates(), default=0)
             for each in (folder, source):
-                each.check({"config": config.to_dict()})
+                each.check({"config": config.to_dict(), "code": custom_code(config)})
             initial = load(config.init_from) if config.init_from and not done else None
             training, validation = _datasets(config)
             description = _description(config, training, validation)
@@ -70,7 +79,7 @@ def train(
         updates = range(done, total if stop_after is None else min(total, stop_after))
         if not updates:
             if is_primary():
-                folder.begin(description, source)
+                folder.begin(description, source, config_file)
             return Outcome(done)
         trainer = make_trainer(config, updates_per_epoch=per_epoch, frame_rate=training[0].frame_rate)
         devices = Devices(trainer)
@@ -102,7 +111,7 @@ def train(
                 prefetcher.wait_until_ready()
                 writer = None
                 if is_primary():
-                    folder.begin(description, source)
+                    folder.begin(description, source, config_file)
                     writer = RunWriter(folder, settings, updates=done)
             with together():
                 loop = Loop(devices, prefetcher, writer, settings.checkpoint_every, validate_at, validate, display.show)
@@ -150,6 +159,7 @@ def _first_scenes(dataset: Dataset, limit: int) -> Dataset:
 def _description(config: ConfigDict, training: list[Dataset], validation: list[Dataset]) -> dict[str, Any]:
     return {
         "config": config.to_dict(),
+        "code": custom_code(config),
         "model": config.model.to_dict(),
         "dataset": {f"{dataset.name}/{dataset.split}": dataset.fingerprint for dataset in training + validation},
         "scope": _scope(training),
@@ -164,7 +174,9 @@ def _scope(datasets: list[Dataset]) -> str:
 def _first_weights(trainer: Trainer, initial: Model | None) -> Tensors:
     if initial:
         return initial.network.tensors()
-    drawn = trainer.kind(trainer.network_config, np.random.default_rng(trainer.seed)).tensors()
+    drawn = trainer.kind(
+        trainer.network_config, rngs=HostRngs(np.random.default_rng(trainer.seed), trainer.seed)
+    ).tensors()
     return trainer.parametrisation.start(drawn)
 
 
@@ -172,4 +184,4 @@ def _restored(trainer: Trainer, folder: RunFolder, update: int) -> TrainState:
     like = trainer.state_shapes
     parts = {"raw": like.weights, "ema": like.ema, "optimizer": like.optimizer}
     weights, ema, optimizer = (folder.latest.restore(update, *part) for part in parts.items())
-    return TrainState(np.int32(update), weights, ema, optimizer, np.True_)  # type: ignore[arg-type]
+    return TrainState(np.int32(update), weights, ema, optimizer, np.True_, trainer.learning_rate)  # type: ignore[arg-type]

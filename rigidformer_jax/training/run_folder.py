@@ -13,7 +13,10 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from rigidformer_jax.errors import InputError, check_format_version, naming
 from rigidformer_jax.files import atomic, file_lock
-from rigidformer_jax.networks.model import Model, read_settings
+from rigidformer_jax.networks.model import Checksum, Model, NetworkName, read_settings
+from rigidformer_jax.networks.rigidformer.config import LAYERS
+from rigidformer_jax.networks.rigidformer.network import RigidFormer
+from rigidformer_jax.networks.weights import crc32
 from rigidformer_jax.training.checkpoints import Checkpoints, Damaged
 
 FORMAT_VERSION = 1
@@ -41,7 +44,11 @@ def read_record(path: Path) -> dict[str, Any]:
             check_format_version(int(record["format_version"]), FORMAT_VERSION)
         if not record.keys() >= {"config", "model", "dataset", "scope", "frame_rate"}:
             raise KeyError
-        return record if "loss" in record["config"] else _upgraded(record)
+        record = record if "loss" in record["config"] else _upgraded(record)
+        if record["model"]["kind"] == RigidFormer.kind:
+            for section in (record["model"], record["config"]["model"]):
+                section.setdefault("depth", LAYERS)
+        return record
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError):
@@ -99,22 +106,26 @@ class RunFolder:
         if not self.exists():
             return
         record = self.description()
-        old = flatten_dict({part: record.get(part) for part in description}, sep=".")
+        old = flatten_dict({part: record.get(part, {}) for part in description}, sep=".")
         new = flatten_dict(json.loads(json.dumps(description)), sep=".")
         if changes := [
             f"{key}: {old.get(key)} -> {new.get(key)}"
             for key in sorted(old.keys() | new.keys())
             if old.get(key) != new.get(key) and not key.startswith(_NOT_RECIPE)
         ]:
+            own = next(self.path.glob("*.py"), self.record) if record.get("code") else self.record
             raise InputError(
                 f"{self.path} holds a run with another recipe or other data ({'; '.join(changes)}). "
-                f"Continue it with --config {self.record}, or choose another --workdir."
+                f"Continue it with --config {own}, or choose another --workdir."
             )
 
-    def begin(self, description: Mapping[str, Any], source: "RunFolder") -> None:
+    def begin(self, description: Mapping[str, Any], source: "RunFolder", config_file: Path | None = None) -> None:
         """Records a run, and copies what it has done so far if that is in another folder."""
         with atomic(self.record, replace=True) as scratch:
             scratch.write_text(json.dumps({"format_version": FORMAT_VERSION, **description}, indent=2) + "\n")
+        if config_file and not (self.path / config_file.name).exists():
+            with atomic(self.path / config_file.name) as scratch:
+                shutil.copyfile(config_file, scratch)
         if source is self:
             return
         best, logs = source.best_update(), (source.path / "metrics.jsonl", source.path / "tensorboard")
@@ -133,25 +144,32 @@ class RunFolder:
 Choice = Literal["latest", "best"] | int  # or an update
 
 
-def read_model(path: Path, weights: Literal["ema", "raw"] = "ema", checkpoint: Choice = "latest") -> Model:
+def read_model(
+    path: Path, weights: Literal["ema", "raw"] = "ema", checkpoint: Choice = "latest", network: NetworkName = None
+) -> Model:
     run = RunFolder(path)
     description = run.description()
-    kind, network_config = read_settings(description["model"])
+    with naming(path):
+        kind, network_config = read_settings(description["model"], network)
     try:
         checkpoints, update = _find(run, checkpoint)
-        tensors = checkpoints.restore(update, weights, kind(network_config).tensors())
+        tensors = checkpoints.restore(update, weights, kind.blank(network_config).tensors())
     except Damaged as error:
         if checkpoint != "best" or (whole := run.latest.newest_whole()) is None:
             raise
         raise Damaged(f"{error} `export --checkpoint {whole}` reads the run's newest whole checkpoint.") from None
     config = description["config"]
     source = f"{weights} weights after {update:,} updates on {description['scope']}"
+    if custom := [name for name in (config["loss"], config["optimizer"]["factory"]) if ":" in name]:
+        source += f", with {' and '.join(custom)}"
     start = description.get("started_from") or config.get("init_from")
+    source = f"{source}, starting from {start}" if start else source
     return Model(
         kind.of(network_config, jax.device_put(tensors)),
         strides=tuple(config["windows"]["strides"]),
         frame_rate=description["frame_rate"],
-        source=f"{source}, starting from {start}" if start else source,
+        source=source,
+        checksum=Checksum(source, 0, crc32(tensors, 0)),
     )
 
 

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, cast
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
@@ -15,10 +16,13 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from rigidformer_jax.backend import Precision
 from rigidformer_jax.data.sampling.packing import PackedWindows
 from rigidformer_jax.dynamics.advance import Step, advance, unroll
+from rigidformer_jax.errors import InputError
+from rigidformer_jax.networks.model import Model
 from rigidformer_jax.networks.network import Mode, Network, Tensors
 from rigidformer_jax.scene.checks import ANCHORS
-from rigidformer_jax.training.optimizer import Standard
+from rigidformer_jax.training.optimizer import Optimizer, Standard
 from rigidformer_jax.world.packed import PackedState, PackedWorld
+from rigidformer_jax.world.world import MadeFor, State, World
 
 Metrics = dict[str, Float[Array, ""]]
 
@@ -52,10 +56,23 @@ def distance_losses(step: Step, truth: PackedState, world: PackedWorld, mode: Mo
     return {"loss": _anchor_mean(jnp.sqrt(square + _SMOOTHING**2) - _SMOOTHING + squared * square, world, mode)}
 
 
-class Optimizer(Protocol):
-    def learning_rate_at(self, count: ArrayLike) -> Float[Array, ""]: ...
+@dataclasses.dataclass(frozen=True)
+class CustomLoss:
+    """A user's `function(model, world, states)`, which gives its mean over one device's windows."""
 
-    def transformation(self) -> optax.GradientTransformation: ...
+    function: Callable[[Model, World, State], Array | Metrics]
+    strides: tuple[int, ...]
+    frame_rate: float
+
+    def __call__(self, network: Network, world: PackedWorld, states: PackedState, mode: Mode) -> Metrics:
+        model = Model(network, self.strides, self.frame_rate, "training", mode.precision, mode=mode)
+        made_for = MadeFor(network.kind, self.strides, self.frame_rate, network.limits)
+        result = self.function(model, *World.of_windows(world, states, made_for))
+        losses = result if isinstance(result, dict) else {"loss": result}
+        if "loss" not in losses or any(value is None or jnp.shape(value) for value in losses.values()):
+            raise InputError('a loss must return one number, or a dict of numbers that has the key "loss".')
+        bodies = world.layout.real.sum()
+        return {name: jnp.where(bodies, x * bodies / mode.sum_over_devices(bodies), 0) for name, x in losses.items()}
 
 
 class TrainState(NamedTuple):
@@ -66,13 +83,15 @@ class TrainState(NamedTuple):
     ema: Tensors
     optimizer: optax.OptState
     healthy: Bool[Array, ""]  # false once a loss or gradient was not finite; nothing changes after that
+    # The peak. It is data, so that runs which differ in it share a compiled program. Checkpoints do not hold it.
+    learning_rate: Float[ArrayLike, ""] = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
 class Trainer:
     kind: type[Network]
     network_config: Any
-    losses: Callable[[Step, PackedState, PackedWorld, Mode], Metrics]
+    losses: Callable[[Step, PackedState, PackedWorld, Mode], Metrics] | CustomLoss
     optimizer: Optimizer
     parametrisation: Standard
     teacher_forcing: bool
@@ -82,16 +101,22 @@ class Trainer:
     dropout_rate: float
     seed: int
 
-    def _parameters(self, weights: Tensors) -> Tensors:
-        return {name: weights[name] for name in self.kind(self.network_config).tensors(nnx.Param)}
+    @property
+    def learning_rate(self) -> np.float32:
+        return np.float32(self.optimizer.learning_rate)
 
-    def start(self, weights: Tensors) -> TrainState:
+    def _parameters(self, weights: Tensors) -> Tensors:
+        return {name: weights[name] for name in self.kind.blank(self.network_config).tensors(nnx.Param)}
+
+    def start(self, weights: Tensors, learning_rate: ArrayLike) -> TrainState:
         optimizer = self.optimizer.transformation().init(self._parameters(weights))
-        return TrainState(jnp.int32(0), weights, jax.tree.map(jnp.copy, weights), optimizer, jnp.bool(True))
+        return TrainState(
+            jnp.int32(0), weights, jax.tree.map(jnp.copy, weights), optimizer, jnp.bool(True), learning_rate
+        )
 
     @functools.cached_property
     def state_shapes(self) -> TrainState:
-        return jax.eval_shape(self.start, self.kind(self.network_config).tensors())
+        return jax.eval_shape(self.start, self.kind.blank(self.network_config).tensors(), self.learning_rate)
 
     def gradients(
         self, state: TrainState, windows: PackedWindows, axis: str | None = None
@@ -110,10 +135,12 @@ class Trainer:
             network = self.kind.of(self.network_config, state.weights | parameters)
             step = advance(network, world, network.context(world.layout, world.shapes, mode), inputs, mode)
             chex.assert_trees_all_equal_shapes(step.state, truth)
-            losses = self.losses(
-                step if self.teacher_forcing else _with_earlier_gradients(step, world), truth, world, mode
-            )
-            chex.assert_rank(list(losses.values()), 0)
+            if isinstance(self.losses, CustomLoss):
+                # Of the step above, only the running statistics are kept, and the compiler drops the rest.
+                losses = self.losses(self.kind.of(self.network_config, state.weights | parameters), world, states, mode)
+            else:
+                step = step if self.teacher_forcing else _with_earlier_gradients(step, world)
+                losses = self.losses(step, truth, world, mode)
             return losses["loss"], (losses, network.tensors(nnx.BatchStat))
 
         gradients, (losses, statistics) = jax.grad(objective, has_aux=True)(self._parameters(state.weights))
@@ -133,7 +160,8 @@ class Trainer:
         # The optimizer works on each weight over its scale, which by the chain rule multiplies the gradient.
         scales = self.parametrisation.scales(parameters)
         gradients, scaled = _scaled(gradients, scales), _scaled(parameters, {name: 1 / x for name, x in scales.items()})
-        changes, optimizer = self.optimizer.transformation().update(gradients, state.optimizer, scaled)
+        recipe = dataclasses.replace(self.optimizer, learning_rate=cast(float, state.learning_rate))
+        changes, optimizer = recipe.transformation().update(gradients, state.optimizer, scaled)
         weights = weights | optax.apply_updates(parameters, _scaled(changes, scales))  # type: ignore[operator, arg-type]
         updates = state.updates + 1
         # The average covers the statistics too, and its decay ramps up so that the starting weights soon fade.
@@ -142,9 +170,9 @@ class Trainer:
 
         norm = optax.tree.norm(gradients)
         healthy = state.healthy & jnp.isfinite(losses["loss"]) & jnp.isfinite(norm)
-        moved = TrainState(updates, weights, ema, optimizer, healthy)
+        moved = TrainState(updates, weights, ema, optimizer, healthy, state.learning_rate)
         kept = jax.tree.map(lambda new, old: jnp.where(healthy, new, old), moved, state)
-        metrics = losses | {"gradient_norm": norm, "learning_rate": self.optimizer.learning_rate_at(state.updates)}
+        metrics = losses | {"gradient_norm": norm, "learning_rate": recipe.learning_rate_at(state.updates)}
         return kept._replace(healthy=healthy), metrics
 
 

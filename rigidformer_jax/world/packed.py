@@ -62,6 +62,7 @@ class PackedWorld(NamedTuple, Generic[ShapesT]):
     mass: Float[Array, " O"]
     friction: Float[Array, " O"]
     restitution: Float[Array, " O"]
+    centres_of_mass: Float[Array, "O 3"]  # in each mesh's frame
     frame_rate: float | np.float32
     # What the learned networks were trained in. The floor is always at the height of the origin.
     gravity: tuple[float, ...] = GRAVITY
@@ -107,7 +108,8 @@ def pack(
     properties = np.array([body.properties for scene in scenes for body in scene.bodies])
     mass, friction, restitution = map(placement.in_slots, properties.T)
     frame_rate = float(scenes[0].frame_rate)
-    world = PackedWorld(placement.layout, shapes.of(scenes, placement), mass, friction, restitution, frame_rate)
+    own = placement.in_slots(np.concatenate([scene.centres_of_mass for scene in scenes]))
+    world = PackedWorld(placement.layout, shapes.of(scenes, placement), mass, friction, restitution, own, frame_rate)
 
     centres = np.concatenate([scene.centres[frames] for scene in scenes], axis=1)
     quaternions = np.concatenate([scene.quaternions[frames] for scene in scenes], axis=1)

@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.geometry.quaternions import rotate
@@ -111,6 +111,15 @@ class State:
     # What rounding took from `positions`. With it, a scene far from the origin moves as it would near it.
     _remainder: Float[Array, "bodies 3"] = dataclasses.field(repr=False)
 
+    def __getitem__(self, index: int | slice) -> Self:
+        """Indexes a leading axis, such as the frames of a window or the steps of a scan."""
+        if self.positions.ndim < 3:
+            raise InputError("this is one state, with no leading axis. Index one of its arrays to get a body.")
+        return jax.tree.map(lambda values: values[index], self)
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[index] for index in range(len(self.positions)))
+
     def replace(self, **values: Values) -> Self:
         """The state with other values for some of its four arrays.
 
@@ -151,7 +160,10 @@ class Packing(NamedTuple):
     slot: Int[Array, " bodies"]
     body: Int[Array, " O"]  # any, for a spare slot
     origin: Float[Array, "bodies 3"]
-    centre: Float[Array, "bodies 3"]  # of mass, in the mesh's frame
+
+    @property
+    def centre(self) -> Float[Array, "bodies 3"]:
+        return self.world.centres_of_mass[self.slot]
 
     def _centres(self, positions: Float[Array, "bodies 3"], quaternions: Float[Array, "bodies 4"]) -> Array:
         return (positions - self.origin) + rotate(self.centre, quaternions)
@@ -192,6 +204,17 @@ class World:
     packing: Packing = dataclasses.field(repr=False)
     made_for: MadeFor = dataclasses.field(repr=False, metadata={"static": True})
 
+    @classmethod
+    def of_windows(cls, packed: PackedWorld, states: PackedState, made_for: MadeFor) -> tuple["World", State]:
+        """With an entry for every slot, so that shapes are static: the real bodies, and then repeats of them."""
+        real = packed.layout.real
+        slot = jnp.argsort(~real, stable=True)[jnp.arange(len(real)) % jnp.maximum(real.sum(), 1)]
+        packing = Packing(packed, slot, jnp.maximum(jnp.cumsum(real) - 1, 0), jnp.zeros((len(real), 3), jnp.float32))
+        properties = {name: getattr(packed, name)[slot] for name in PROPERTIES}
+        gravity, time_step = jnp.array(packed.gravity, jnp.float32), packed.time_step[slot, 0]
+        world = cls(**properties, gravity=gravity, floor=FLOOR, time_step=time_step, packing=packing, made_for=made_for)
+        return world, packing.unpack(states)
+
     def replace(self, **values: Values) -> Self:
         """The world with another `mass`, `friction`, `restitution` or `gravity`. One number serves all bodies.
 
@@ -214,6 +237,11 @@ class World:
                 checked(name, getattr(owner, name), len(self.packing.slot), self.made_for.limits, batched=False)
         if not is_traced(self.gravity):
             self.made_for.limits.check_gravity(np.asarray(self.gravity))
+
+    @property
+    def real(self) -> Bool[Array, " bodies"]:
+        """False for the repeats that fill a batch of windows up to a fixed length."""
+        return self.packing.body[self.packing.slot] == jnp.arange(len(self.packing.slot))
 
     def packed(self) -> PackedWorld:
         return self.packing.world._replace(**{name: getattr(self, name)[self.packing.body] for name in PROPERTIES})

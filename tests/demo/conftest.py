@@ -3,7 +3,7 @@ import pytest
 from porting.keys import to_ours
 from rigidformer_jax.networks.model import Model
 from rigidformer_jax.networks.rigidformer.network import RigidFormer
-from rigidformer_jax.networks.weights import save_weights
+from rigidformer_jax.networks.weights import save
 from tests.golden import CONFIGS, recipe_state
 
 
@@ -12,7 +12,7 @@ def weights(tmp_path_factory):
     """Every test here rolls these out for four steps on the demo's six bodies, so that one program serves all."""
     network = RigidFormer.of(CONFIGS["small"], to_ours(recipe_state("small"), CONFIGS["small"]))
     path = tmp_path_factory.mktemp("weights") / "small.safetensors"
-    save_weights(Model(network, (1, 5, 10), 240.0, "synthetic"), path)
+    save(Model(network, (1, 5, 10), 240.0, "synthetic"), path)
     return str(path)
 
 

@@ -9,7 +9,7 @@ from scipy.spatial.transform import Rotation
 import rigidformer_jax as rf
 from rigidformer_jax.dynamics import rollout as rollout_module
 from rigidformer_jax.dynamics.rollout import CHUNK, _compiled_chunk
-from rigidformer_jax.networks.rigidformer.points import Points, point_features
+from rigidformer_jax.networks.rigidformer.points import Points, point_inputs
 from rigidformer_jax.scene.batch import as_batch
 from rigidformer_jax.world.packed import pack
 from tests import golden
@@ -109,8 +109,7 @@ def test_one_body_alone_sees_only_the_floor(paths):
     # Higher than the body is wide, so that its own points and the padding at the origin are wrong answers.
     scene = rf.Scene.from_points([paths[0] + [0, 0, 2]], **MATERIAL)
     world, state, placement = pack([scene], Points, slice(-2, None))
-    positions, displacements = jax.jit(world.shapes.observe)(world, state)
-    to_obstacle = jax.jit(point_features)(world, positions, displacements)[0, ..., :3]
+    (to_obstacle,), *_, positions = jax.jit(point_inputs)(world, state)
     tiles = world.shapes.tiles.of_body[placement.slot[0]]
     np.testing.assert_array_equal(to_obstacle[tiles], positions[0, tiles] * np.array([0, 0, -1]))
 

@@ -21,7 +21,7 @@ from rigidformer_jax.evaluation.report import evaluate, write_scenes
 from rigidformer_jax.evaluation.scores import Scorer
 from rigidformer_jax.evaluation.summary import published_for
 from rigidformer_jax.geometry.mesh import Mesh, parse_obj
-from rigidformer_jax.networks.weights import save_weights
+from rigidformer_jax.networks.weights import save
 from tests.recordings import MESHES, falling, snapshot, write_dataset
 
 
@@ -61,7 +61,7 @@ def test_a_models_report(small_model, tmp_path, capsys):
     name, source = '[/b] $\\oops{$, "é"', "[/red] $\\oops{$ \x1b[2J"
     write_dataset(tmp_path / "data", scenes={"test": [dataclasses.replace(falling(1), name=name)]})
     model = dataclasses.replace(small_model, strides=(1, 7, 10), source=source)
-    save_weights(model, "model.safetensors")
+    save(model, "model.safetensors")
     assert command("model.safetensors") == 0
 
     summary, rows = read(tmp_path / "report")
@@ -159,7 +159,7 @@ def test_nothing_is_overwritten_and_no_work_is_done(tmp_path, monkeypatch, capsy
 )
 def test_bad_input(small_model, tmp_path, capsys, change, arguments, message):
     write_dataset(tmp_path / "data")
-    save_weights(dataclasses.replace(small_model, **change), "model.safetensors")
+    save(dataclasses.replace(small_model, **change), "model.safetensors")
     assert command(**{"weights": "model.safetensors"} | arguments) == 1
     assert message in capsys.readouterr().err
     assert sorted(os.listdir()) == ["data", "model.safetensors"]

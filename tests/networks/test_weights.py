@@ -9,14 +9,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import rigidformer_jax as rf
-from rigidformer_jax.networks.weights import save_weights
+from rigidformer_jax.networks.weights import save
 from tests import hub_server
 from tests.models import converted, tensors_of, write_pth
 
 
 @pytest.fixture
 def path(tmp_path):
-    save_weights(converted(), tmp_path / "model.safetensors")
+    save(converted(), tmp_path / "model.safetensors")
     return tmp_path / "model.safetensors"
 
 

@@ -20,7 +20,7 @@ from rigidformer_jax.networks.model import Model
 from rigidformer_jax.networks.network import Network
 from rigidformer_jax.networks.rigidformer.config import NetworkConfig
 from rigidformer_jax.networks.rigidformer.network import RigidFormer
-from rigidformer_jax.networks.weights import save_weights
+from rigidformer_jax.networks.weights import save
 from tests import golden
 from tests.models import converted, tensors_of
 
@@ -36,11 +36,13 @@ def test_a_round_trip_returns_the_same_file(tmp_path_factory, numbers, strides, 
     spare, heads, frequencies, *others = numbers
     config = NetworkConfig(heads * 2 * (3 * frequencies + spare), heads, frequencies, *others)
     rng = np.random.default_rng(numbers)
-    tensors = {name: rng.standard_normal(x.shape, np.float32) for name, x in RigidFormer(config).tensors().items()}
+    tensors = {
+        name: rng.standard_normal(x.shape, np.float32) for name, x in RigidFormer.blank(config).tensors().items()
+    }
     first, there, back = (
         tmp_path_factory.mktemp("trip") / name for name in ("a.safetensors", "b.pth", "c.safetensors")
     )
-    save_weights(Model(RigidFormer.of(config, tensors), tuple(strides), frame_rate, "a test", view=view), first)
+    save(Model(RigidFormer.of(config, tensors), tuple(strides), frame_rate, "a test", view=view), first)
     convert(first, there)
     convert(there, back)
     assert back.read_bytes() == first.read_bytes()
@@ -155,7 +157,7 @@ def test_a_conversion_that_was_cached_without_its_view_is_not_used(content, save
     monkeypatch.setenv("RIGIDFORMER_CACHE", str(tmp_path))
     content["config"]["data"]["partial_view"] = {"enable": True}
     path = save(content)
-    save_weights(converted(), tmp_path / "converted" / f"{sha256(path)}-only-v1.safetensors")
+    save(converted(), tmp_path / "converted" / f"{sha256(path)}-only-v1.safetensors")
     assert rf.load(path).view == "seen"
 
 

@@ -12,7 +12,7 @@ from flax import nnx
 import rigidformer_jax as rf
 from rigidformer_jax import presets
 from rigidformer_jax.cli.configs import read_config
-from rigidformer_jax.networks.network import Mode, Network
+from rigidformer_jax.networks.network import HostRngs, Mode, Network
 from rigidformer_jax.networks.rigidformer.network import integrate
 from rigidformer_jax.scene.batch import as_batch
 from rigidformer_jax.training.prefetcher import plan_capacities
@@ -23,7 +23,7 @@ from tests.training.golden_run import GOLDEN, stepped, windows_of
 
 
 def drawn(trainer):
-    return trainer.kind(trainer.network_config, np.random.default_rng(0)).tensors()
+    return trainer.kind(trainer.network_config, rngs=HostRngs(np.random.default_rng(0), 0)).tensors()
 
 
 def test_the_scaled_network_starts_in_free_fall():
@@ -35,7 +35,7 @@ def test_the_scaled_network_starts_in_free_fall():
 
 def test_muon_takes_the_hidden_matrices_and_adam_the_rest():
     trainer = make_trainer(presets.small(), updates_per_epoch=1)
-    parameters = trainer.kind(trainer.network_config).tensors(nnx.Param)
+    parameters = trainer.kind.blank(trainer.network_config).tensors(nnx.Param)
     states = trainer.state_shapes.optimizer[1].inner_states
     muon, adam = (
         {n for n, x in optax.tree.get(states[kind], "mu").items() if np.shape(x) != (0,)} for kind in ("muon", "adam")
@@ -52,6 +52,8 @@ def test_muon_takes_the_hidden_matrices_and_adam_the_rest():
 
 @dataclasses.dataclass
 class Descent:
+    learning_rate: float = 1.0
+
     def learning_rate_at(self, count):
         return 1.0
 
@@ -70,7 +72,7 @@ def test_an_update_of_plain_weights_is_that_of_the_scaled_parameters(monkeypatch
 
     monkeypatch.setattr(Trainer, "_parameters", lambda self, weights: weights)
     monkeypatch.setattr(Trainer, "gradients", lambda *_: (jax.grad(loss)(weights), {"loss": 0.0}, weights))
-    moved = jax.jit(lambda: trainer.update(trainer.start(weights), None)[0].weights)()
+    moved = jax.jit(lambda: trainer.update(trainer.start(weights, 1.0), None)[0].weights)()
     parameters = jax.tree.map(np.divide, weights, scales)
     gradient = jax.jit(jax.grad(lambda x: loss(jax.tree.map(jnp.multiply, x, scales))))(parameters)
     for name in weights:
@@ -93,7 +95,7 @@ def test_the_distance_loss_is_in_centimetres_per_frame(squared):
 class Uniform(Network):
     """Gives every anchor the same acceleration."""
 
-    def __init__(self, config, rng=None):
+    def __init__(self, config, *, rngs):
         self.acceleration = nnx.Param(np.zeros(3, np.float32))
 
     def context(self, layout, shapes, mode):
@@ -153,4 +155,4 @@ def test_frozen_statistics_are_not_measured(frozen):
         for name, *pair in zip(sorted(weights), traced.invars, traced.outvars, strict=True)
         if pair[0] is not pair[1]
     }
-    assert changed == (set() if frozen else trainer.kind(trainer.network_config).tensors(nnx.BatchStat).keys())
+    assert changed == (set() if frozen else trainer.kind.blank(trainer.network_config).tensors(nnx.BatchStat).keys())

@@ -29,7 +29,7 @@ def test_three_updates_match_the_authors(on_one_device):
 def test_the_same_tensors_decay_as_the_authors_and_at_the_same_rates():
     # At the released 0.01, decay moves nothing past the tolerance above. So here it acts alone.
     trainer = golden_run.trainer()
-    ones = jax.tree.map(np.ones_like, trainer.kind(trainer.network_config).tensors(nnx.Param))
+    ones = jax.tree.map(np.ones_like, trainer.kind.blank(trainer.network_config).tensors(nnx.Param))
     optimizer = trainer.optimizer.transformation()
     changes = jax.jit(lambda x: optimizer.update(jax.tree.map(jnp.zeros_like, x), optimizer.init(x), x)[0])(ones)
     samples = list(golden_run.samples(changes))

@@ -50,7 +50,8 @@ class Tracked(NamedTuple):
 
     def unpack(self, shapes: ShapesT) -> tuple[PackedWorld[ShapesT], PackedState, PackedState]:
         """The world, the window's states, and one with the poses of the scene's frame 0."""
-        world = PackedWorld(self.layout, shapes, self.mass, self.friction, self.restitution, self.frame_rate)
+        own = self.centre * self.flip[:, 0]
+        world = PackedWorld(self.layout, shapes, self.mass, self.friction, self.restitution, own, self.frame_rate)
         centres = (self.positions + rotate(self.centre[:, None], self.quaternions)) * self.flip
         mirrored = jnp.concatenate([self.quaternions[..., :2], self.quaternions[..., 2:] * self.flip[..., :1]], -1)
         yaw = from_rotation_vector(self.angle[:, None] * UP)

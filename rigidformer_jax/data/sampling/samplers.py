@@ -48,9 +48,7 @@ class UniformSampler:
         self._appearances = tracks.frames - settings.skip_first_frames - settings.frames + 1
         self.updates_per_epoch = int(self._appearances.sum()) // batch_size
         if self.updates_per_epoch == 0:
-            raise InputError(
-                f"the dataset has only {self._appearances.sum()} windows. Lower config.training.batch_size."
-            )
+            raise InputError(f"the dataset has only {self._appearances.sum()} windows. Lower the batch_size.")
         self._epoch = functools.lru_cache(maxsize=2)(self._shuffled_scenes)
 
     def _shuffled_scenes(self, epoch: int) -> Int[np.ndarray, " samples"]:

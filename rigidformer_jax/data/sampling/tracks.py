@@ -67,9 +67,9 @@ class Tracks:
         if self.frames.min() < frames:
             shortest = self.recordings[int(self.frames.argmin())]
             raise InputError(
-                f"{shortest.name} has {shortest.num_frames} frames, but a window at the longest "
-                f"stride needs {frames}. Train on shorter ones, for example with "
-                "--config.windows.strides=1 --config.windows.stride_weights=1."
+                f"{shortest.name} has {shortest.num_frames} frames, but a window at the longest stride needs {frames}. "
+                "Use fewer frames or shorter strides, as with --config.windows.strides=1 "
+                "--config.windows.stride_weights=1 in training."
             )
 
     def poses(

@@ -21,7 +21,7 @@ from rigidformer_jax.networks.compact import features
 from rigidformer_jax.networks.compact.contacts import Contacts, Kinematics, Partners, find_contacts
 from rigidformer_jax.networks.compact.features import FEATURES, FEEDBACK, ContactFrames, contact_features
 from rigidformer_jax.networks.compact.solids import Solids
-from rigidformer_jax.networks.layers import Dense, Readout, Rng
+from rigidformer_jax.networks.layers import Dense, Readout
 from rigidformer_jax.networks.network import Mode, Network, Prediction
 from rigidformer_jax.networks.precision import widen
 from rigidformer_jax.physics.flight import tumble
@@ -67,9 +67,9 @@ def _normalised(x: Float[Array, "... width"]) -> Float[Array, "... width"]:
 class Blocks(nnx.Module):
     """Residual MLPs. Keeping their kernels in two stacks lets the optimizer treat them in one pass."""
 
-    def __init__(self, count: int, width: int, rng: Rng) -> None:
-        self.hidden = Dense.new(width, width, rng, (count,))
-        self.out = Dense.new(width, width, rng, (count,))
+    def __init__(self, count: int, width: int, rngs: nnx.Rngs) -> None:
+        self.hidden = Dense.new(width, width, rngs, (count,))
+        self.out = Dense.new(width, width, rngs, (count,))
 
     def __call__(self, x: Float[Array, "... width"], index: int, mode: Mode) -> Float[Array, "... width"]:
         return x + self.out[index](nnx.silu(self.hidden[index](_normalised(x), mode)), mode)
@@ -81,18 +81,18 @@ class Compact(Network[Solids, Array]):
     shapes_type = Solids
     limits = Limits(speed=150.0, friction=3.0, restitution=1.0)
 
-    def __init__(self, config: CompactConfig, rng: Rng = None) -> None:
-        super().__init__(config)
+    def __init__(self, config: CompactConfig, *, rngs: nnx.Rngs) -> None:
+        super().__init__(config, rngs=rngs)
         width, rounds = config.width, config.rounds
-        self.embed = Dense.new(FEATURES, width, rng)
-        self.contact_blocks = Blocks(_OPENING_BLOCKS + 2 * rounds - 1, width, rng)
-        self.feedback = Dense.new(FEEDBACK, width, rng, (rounds - 1,)) if rounds > 1 else None
-        self.pool = Dense.new(2 * width, width, rng, (rounds,))
-        self.body_blocks = Blocks(rounds, width, rng)
-        self.tell = Dense.new(width, 2 * width, rng, (rounds,))
+        self.embed = Dense.new(FEATURES, width, rngs)
+        self.contact_blocks = Blocks(_OPENING_BLOCKS + 2 * rounds - 1, width, rngs)
+        self.feedback = Dense.new(FEEDBACK, width, rngs, (rounds - 1,)) if rounds > 1 else None
+        self.pool = Dense.new(2 * width, width, rngs, (rounds,))
+        self.body_blocks = Blocks(rounds, width, rngs)
+        self.tell = Dense.new(width, 2 * width, rngs, (rounds,))
         # Zeros, so that training starts from free flight.
         self.push = Readout.new(width, 7, None, (rounds,))
-        self.inertia_hidden = Readout.new(6, 32, rng)
+        self.inertia_hidden = Readout.new(6, 32, rngs)
         self.inertia_out = Readout.new(32, 1, None)
 
     def check(self, scene: Scene) -> None:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from rigidformer_jax.backend import attends_elementwise
 from rigidformer_jax.geometry.arrays import matmul_f32
-from rigidformer_jax.networks.layers import Dense, RMSNorm, Rng, Stack
+from rigidformer_jax.networks.layers import Dense, RMSNorm, Stack
 from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.precision import einsum, narrow, widen
 from rigidformer_jax.networks.rigidformer.config import NetworkConfig
@@ -42,11 +42,11 @@ class Rope(NamedTuple):
 
 
 class _Attention(nnx.Module):
-    def __init__(self, config: NetworkConfig, rng: Rng, stack: Stack) -> None:
+    def __init__(self, config: NetworkConfig, rngs: nnx.Rngs, stack: Stack) -> None:
         self.heads = config.heads
         self.query_norm = RMSNorm(config.head_width, stack)
         self.key_norm = RMSNorm(config.head_width, stack)
-        self.out = Dense.new(config.token_width, config.token_width, rng, stack)
+        self.out = Dense.new(config.token_width, config.token_width, rngs, stack)
 
     def _rotated(self, query: Array, key: Array, query_rope: Rope, key_rope: Rope, mode: Mode) -> tuple[Array, Array]:
         # With the factors known first, the norm and the rotation are one pass, with no float32 copy between them.
@@ -66,9 +66,9 @@ class _Attention(nnx.Module):
 
 
 class SelfAttention(_Attention):
-    def __init__(self, config: NetworkConfig, rng: Rng, stack: Stack = ()) -> None:
-        super().__init__(config, rng, stack)
-        self.query_gate_key_value = Dense.new(config.token_width, 4 * config.token_width, rng, stack)
+    def __init__(self, config: NetworkConfig, rngs: nnx.Rngs, stack: Stack = ()) -> None:
+        super().__init__(config, rngs, stack)
+        self.query_gate_key_value = Dense.new(config.token_width, 4 * config.token_width, rngs, stack)
 
     def __call__(
         self,
@@ -87,10 +87,10 @@ class SelfAttention(_Attention):
 
 
 class CrossAttention(_Attention):
-    def __init__(self, config: NetworkConfig, rng: Rng, stack: Stack = ()) -> None:
-        super().__init__(config, rng, stack)
-        self.query_gate = Dense.new(config.token_width, 2 * config.token_width, rng, stack)
-        self.key_value = Dense.new(config.token_width, 2 * config.token_width, rng, stack)
+    def __init__(self, config: NetworkConfig, rngs: nnx.Rngs, stack: Stack = ()) -> None:
+        super().__init__(config, rngs, stack)
+        self.query_gate = Dense.new(config.token_width, 2 * config.token_width, rngs, stack)
+        self.key_value = Dense.new(config.token_width, 2 * config.token_width, rngs, stack)
 
     def __call__(
         self,
@@ -129,6 +129,8 @@ def _mix(
         scores = widen(einsum("...qhd,...khd->...hqk", query, key, mode.precision))
     scores = scores * query.shape[-1] ** -0.5
     weights = mode.dropout(nnx.softmax(scores if mask is None else jnp.where(mask[:, None], scores, -jnp.inf)))
+    if mode.attention is not None:
+        mode.attention.append(weights)
     if elementwise:
         terms = weights.swapaxes(-3, -2)[..., None] * widen(value).swapaxes(-3, -2)[..., None, :, :, :]
         return narrow(terms.sum(axis=-2), mode.precision)
@@ -147,7 +149,7 @@ def _mix_few_keys(query: Array, key: Array, value: Array, mode: Mode) -> Array:
 def _mix_in_blocks(query: Array, key: Array, value: Array, mask: Array | None, mode: Mode) -> Array:
     rows = query.shape[-3]
     # A loop would draw the same dropout mask for every block.
-    if rows <= _QUERIES_AT_ONCE or mask is None or mode.dropout_rate:
+    if rows <= _QUERIES_AT_ONCE or mask is None or mode.dropout_rate or mode.attention is not None:
         return _mix(query, key, value, mask, mode)
 
     count = -(-rows // _QUERIES_AT_ONCE)

@@ -1,11 +1,11 @@
-"""The network's widths."""
+"""The network's sizes."""
 
 import dataclasses
 
 from rigidformer_jax.errors import InputError
 
 LEVELS = 3  # subsets of a body's points that the encoder pools: a half, a quarter and an eighth
-LAYERS = 4
+LAYERS = 4  # of the released decoder
 SCALES = 4  # outputs of the decoder that the predictor reads
 REGISTERS = 16
 
@@ -20,6 +20,7 @@ class NetworkConfig:
     point_width: int = 1024
     anchor_width: int = 256
     feedforward_width: int = 1920
+    depth: int = LAYERS  # the decoder's layers
 
     def __post_init__(self) -> None:
         if self.token_width % (2 * self.heads):

@@ -8,10 +8,10 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from rigidformer_jax.networks.layers import Dense, Film, RMSNorm, Rng, modulate, swiglu
+from rigidformer_jax.networks.layers import Dense, Film, RMSNorm, initial, modulate, swiglu
 from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.rigidformer.attention import Rope, SelfAttention, same_scene
-from rigidformer_jax.networks.rigidformer.config import LAYERS, REGISTERS, NetworkConfig
+from rigidformer_jax.networks.rigidformer.config import REGISTERS, NetworkConfig
 from rigidformer_jax.world.layout import Layout
 
 
@@ -30,14 +30,14 @@ def _drop_path(x: Float[Array, "T G rows D"], scene: Int[Array, "G rows"], scene
 
 
 class DecoderLayer(nnx.Module):
-    def __init__(self, config: NetworkConfig, rng: Rng) -> None:
+    def __init__(self, config: NetworkConfig, rngs: nnx.Rngs) -> None:
         width = config.token_width
         self.attention_norm = RMSNorm(width)
-        self.attention = SelfAttention(config, rng)
-        self.film = Film(width, rng)
+        self.attention = SelfAttention(config, rngs)
+        self.film = Film(width, rngs)
         self.feedforward_norm = RMSNorm(width)
-        self.value_gate = Dense.new(width, 2 * config.feedforward_width, rng)
-        self.out = Dense.new(config.feedforward_width, width, rng)
+        self.value_gate = Dense.new(width, 2 * config.feedforward_width, rngs)
+        self.out = Dense.new(config.feedforward_width, width, rngs)
 
     def __call__(
         self, x: Float[Array, "T G rows D"], film: Array, rope: Rope, layout: Layout, mode: Mode, *, first_row: int
@@ -52,13 +52,11 @@ class DecoderLayer(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    def __init__(self, config: NetworkConfig, rng: Rng) -> None:
+    def __init__(self, config: NetworkConfig, rngs: nnx.Rngs) -> None:
         width = config.token_width
-        shape = (REGISTERS, width)
-        registers = np.zeros(shape, np.float32) if rng is None else 0.02 * rng.standard_normal(shape, np.float32)
-        self.registers = nnx.Param(registers)
-        self.layers = nnx.List([DecoderLayer(config, rng) for _ in range(LAYERS)])
-        self.mix_queries = nnx.Param(np.zeros((LAYERS - 1, width), np.float32))
+        self.registers = nnx.Param(initial(rngs, (REGISTERS, width), 50, normal=True))
+        self.layers = nnx.List([DecoderLayer(config, rngs) for _ in range(config.depth)])
+        self.mix_queries = nnx.Param(np.zeros((max(1, config.depth - 1), width), np.float32))
         self.mix_norm = RMSNorm(width)
         self.out_norm = RMSNorm(width)
 
@@ -76,24 +74,24 @@ class Decoder(nnx.Module):
         layout: Layout,
         mode: Mode,
     ) -> Float[Array, "4 T G L D"]:
-        """The bodies' tokens at four depths."""
+        """The bodies' tokens before the first layer, after it, after the second, and at the end."""
         registers = jnp.tile(self.registers.get_value(), (*tokens.shape[:2], layout.stride.shape[1], 1))
         first_body = registers.shape[2]
         start = jnp.concatenate([registers, tokens], axis=2)
         positions = jnp.pad(centres - _scene_mean(centres, layout), [(0, 0), (0, 0), (first_body, 0), (0, 0)])
         rope = Rope.at(positions, wavenumbers)
 
-        x, added, outputs = start, jnp.zeros_like(start), []
+        x, added, outputs, last = start, jnp.zeros_like(start), [], len(self.layers) - 1
         for depth, (layer, film) in enumerate(zip(self.layers, films, strict=True)):
             # Nothing reads the registers after the last layer.
-            first_row = first_body if depth == LAYERS - 1 else 0
+            first_row = first_body if depth == last else 0
             y = mode.record(f"decoder_layer{depth}", layer(x, film, rope, layout, mode, first_row=first_row))
-            outputs.append(y)
+            outputs.append(y[:, :, first_body - first_row :])
             added = added[:, :, first_row:] + (y - x[:, :, first_row:])
             # The final mix reuses the last layer's query.
-            x = self._mix(start[:, :, first_row:], added, self.mix_queries.get_value()[min(depth, LAYERS - 2)])
+            x = self._mix(start[:, :, first_row:], added, self.mix_queries.get_value()[max(0, min(depth, last - 1))])
         final = mode.record("decoder_final", self.out_norm(x))
-        return jnp.stack([tokens, outputs[0][:, :, first_body:], outputs[1][:, :, first_body:], final])
+        return jnp.stack([tokens, outputs[0], outputs[min(1, last)], final])
 
     def _mix(self, start: Float[Array, "... D"], added: Float[Array, "... D"], query: Float[Array, " D"]) -> Array:
         """A learned blend, for each row, of the decoder's input and the sum of what the layers have added."""

@@ -8,15 +8,15 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from rigidformer_jax.networks.layers import BatchNorm, Dense, Film, Identity, Moments, Rng, modulate
+from rigidformer_jax.networks.layers import BatchNorm, Dense, Film, Identity, Moments, modulate
 from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.precision import einsum, narrow
 from rigidformer_jax.networks.rigidformer.config import LEVELS, NetworkConfig
-from rigidformer_jax.networks.rigidformer.points import FEATURES, Points
+from rigidformer_jax.networks.rigidformer.points import Points
 from rigidformer_jax.networks.rigidformer.tiles import Tiles, body_max, body_max_and_sum, body_sum, subset
 from rigidformer_jax.world.layout import Layout
 
-_TRUNK = (FEATURES, 64, 64, 64, 128)
+_TRUNK = (64, 64, 64, 128)
 
 
 class EncoderContext(NamedTuple):
@@ -31,10 +31,10 @@ class WideLayers(nnx.Module):
     an eighth of what applying a level to the wide features would.
     """
 
-    def __init__(self, width: int, rng: Rng) -> None:
-        self.dense = Dense.new(_TRUNK[-1], width, rng, bias=False)
+    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
+        self.dense = Dense.new(_TRUNK[-1], width, rngs, bias=False)
         self.norm = BatchNorm(width)
-        self.level_dense = nnx.List([Dense.new(width, width, rng) for _ in range(LEVELS)])
+        self.level_dense = nnx.List([Dense.new(width, width, rngs) for _ in range(LEVELS)])
         self.level_norm = nnx.List([BatchNorm(width) for _ in range(LEVELS)])
 
     def merged(self, mode: Mode, moments: list[Moments] | None = None) -> list[Dense]:
@@ -47,17 +47,17 @@ class WideLayers(nnx.Module):
 
 
 class Encoder(nnx.Module):
-    def __init__(self, config: NetworkConfig, rng: Rng) -> None:
+    def __init__(self, config: NetworkConfig, features: int, rngs: nnx.Rngs) -> None:
         width = config.point_width
-        self.trunk_dense = nnx.List([Dense.new(*widths, rng, bias=False) for widths in pairwise(_TRUNK)])
-        self.trunk_norm: nnx.List = nnx.List([BatchNorm(outputs) for outputs in _TRUNK[1:]])
-        self.wide: WideLayers | nnx.List = WideLayers(width, rng)  # a list of its maps, once folded
-        self.pooled_hidden = Dense.new(2 * (1 + LEVELS) * width, 2 * width, rng)
-        self.latent = Dense.new(2 * width, width, rng)
-        self.token: Dense | Identity = Dense.new(width, config.token_width, rng)
-        self.film = Film(config.token_width, rng)
+        self.trunk_dense = nnx.List([Dense.new(*widths, rngs, bias=False) for widths in pairwise((features, *_TRUNK))])
+        self.trunk_norm: nnx.List = nnx.List([BatchNorm(outputs) for outputs in _TRUNK])
+        self.wide: WideLayers | nnx.List = WideLayers(width, rngs)  # a list of its maps, once folded
+        self.pooled_hidden = Dense.new(2 * (1 + LEVELS) * width, 2 * width, rngs)
+        self.latent = Dense.new(2 * width, width, rngs)
+        self.token: Dense | Identity = Dense.new(width, config.token_width, rngs)
+        self.film = Film(config.token_width, rngs)
         self.log_sigma = nnx.Param(np.log(np.array(0.1, np.float32)))
-        self.anchor_hidden = Dense.new(width, config.anchor_width, rng)
+        self.anchor_hidden = Dense.new(width, config.anchor_width, rngs)
         self.anchor_out = Dense.new(config.anchor_width, config.anchor_width, None)
 
     def merge_layers(self) -> None:
@@ -81,7 +81,7 @@ class Encoder(nnx.Module):
         return EncoderContext(self.film(layout.body_stride, mode), (weights / totals[:, :, None])[0])
 
     def __call__(
-        self, features: Float[Array, "T K P 12"], context: EncoderContext, tiles: Tiles, mode: Mode
+        self, features: Float[Array, "T K P F"], context: EncoderContext, tiles: Tiles, mode: Mode
     ) -> tuple[Float[Array, "T O D"], Float[Array, "T O 4 A"]]:
         masks, sizes = zip(*(subset(tiles, halvings) for halvings in range(1 + LEVELS)), strict=True)
         trunk = features

@@ -3,18 +3,19 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Array, Float
 
 from rigidformer_jax.geometry.arrays import matmul_f32
 from rigidformer_jax.geometry.kabsch import kabsch
-from rigidformer_jax.networks.layers import Rng
 from rigidformer_jax.networks.network import Constant, Mode, Network, Prediction
 from rigidformer_jax.networks.rigidformer.attention import Rope
 from rigidformer_jax.networks.rigidformer.config import NetworkConfig
 from rigidformer_jax.networks.rigidformer.decoder import Decoder
 from rigidformer_jax.networks.rigidformer.encoder import Encoder, EncoderContext
-from rigidformer_jax.networks.rigidformer.points import Points, point_features
+from rigidformer_jax.networks.rigidformer.points import PointInputs, Points, point_inputs
 from rigidformer_jax.networks.rigidformer.predictor import Predictor, PredictorContext
 from rigidformer_jax.world.layout import Layout
 from rigidformer_jax.world.packed import PackedState, PackedWorld
@@ -28,17 +29,34 @@ class Context(NamedTuple):
 
 
 class RigidFormer(Network[Points, Context]):
+    """The paper's network. A subclass may override `features` and `anchor_inputs`, and add layers of its own.
+
+    Args:
+        config: its sizes. A subclass with further settings names its own dataclass as `config_type`.
+        rngs: draws the starting weights, from the stream `params`.
+    """
+
     kind = "released"
     config_type = NetworkConfig
     shapes_type = Points
 
-    def __init__(self, config: NetworkConfig, rng: Rng = None) -> None:
-        super().__init__(config)
-        self.encoder = Encoder(config, rng)
-        self.decoder = Decoder(config, rng)
-        self.predictor = Predictor(config, rng)
+    def __init__(self, config: NetworkConfig, *, rngs: nnx.Rngs) -> None:
+        super().__init__(config, rngs=rngs)
+        vector, summary = (jax.ShapeDtypeStruct((1, 1, 4, width), jnp.float32) for width in (3, config.anchor_width))
+        features = jax.eval_shape(self.features, PointInputs._make([vector] * len(PointInputs._fields)))
+        self.encoder = Encoder(config, features.shape[-1], rngs)
+        self.decoder = Decoder(config, rngs)
+        self.predictor = Predictor(config, jax.eval_shape(self.anchor_inputs, features, summary).shape[-1], rngs)
         # In rad/m. The author's averaging lets these drift, so checkpoints carry their own.
         self.frequencies = Constant(np.logspace(0, 1, config.rope_frequencies, dtype=np.float32))
+
+    def features(self, points: PointInputs) -> Float[Array, "... F"]:
+        """The encoder's input for each point. It may have any width."""
+        return jnp.concatenate([points.to_obstacle, points.last_step, points.since_start, points.properties], axis=-1)
+
+    def anchor_inputs(self, features: Float[Array, "... 4 F"], summaries: Float[Array, "... 4 A"]) -> Array:
+        """The predictor's input for each anchor: its features, and its summary from Anchor-Vertex Pooling."""
+        return jnp.concatenate([features.astype(summaries.dtype), summaries], axis=-1)
 
     def merge_layers(self) -> None:
         self.encoder.merge_layers()
@@ -58,17 +76,17 @@ class RigidFormer(Network[Points, Context]):
             return x.reshape(len(x), len(layout.scene), -1, x.shape[-1])
 
         with jax.named_scope("features"):
-            positions, displacements = world.shapes.observe(world, state)
-            features = mode.record("features", point_features(world, positions, displacements))
+            points = point_inputs(world, state)
+            features = mode.record("features", self.features(points))
         with jax.named_scope("encoder"):
             tokens, summaries = self.encoder(features, context.encoder, tiles, mode)
         with jax.named_scope("decoder"):
-            anchors = tiles.at_anchors(positions)
+            anchors = tiles.at_anchors(points.positions)
             centres = grouped(anchors.mean(axis=2))
             depths = self.decoder(grouped(tokens), centres, context.wavenumbers, context.decoder, layout, mode)
         with jax.named_scope("predictor"):
             anchor_rope, body_rope = (Rope.at(x, context.wavenumbers) for x in (grouped(anchors), centres))
-            inputs = [grouped(tiles.at_anchors(features)), grouped(summaries)]
+            inputs = grouped(self.anchor_inputs(tiles.at_anchors(features), summaries))
             acceleration = self.predictor(inputs, depths, anchor_rope, body_rope, context.predictor, layout, mode)
         return integrate(world, state, mode.record("accel", acceleration.reshape(anchors.shape)))
 

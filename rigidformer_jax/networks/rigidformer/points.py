@@ -1,7 +1,7 @@
 """Bodies as points, and what the network is told about each."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,6 @@ from rigidformer_jax.scene.scene import Scene
 from rigidformer_jax.world.layout import Placement, on_host
 from rigidformer_jax.world.packed import PackedState, PackedWorld, Shapes
 from rigidformer_jax.world.segments import starts
-
-FEATURES = 12
 
 
 class Points(Shapes):
@@ -51,13 +49,18 @@ class Points(Shapes):
         return self.mapped(state.pose), self.mapped(world.last_step(state))
 
 
-def point_features(
-    world: PackedWorld[Points], positions: Float[Array, "T K P 3"], displacements: Float[Array, "T K P 3"]
-) -> Float[Array, "T K P 12"]:
-    """The vector to the nearest obstacle, the displacements in the last step and since the start, and the properties.
+class PointInputs(NamedTuple):
+    """What is known of each point. Lengths are metres. Nothing is normalised, nor divided by the stride."""
 
-    An obstacle is a point of another body, or the floor. Nothing is normalised, nor divided by the stride.
-    """
+    to_obstacle: Float[Array, "... 3"]  # the vector to the nearest point of another body, or to the floor
+    last_step: Float[Array, "... 3"]  # its displacement in the last step
+    since_start: Float[Array, "... 3"]  # and since the scene began
+    properties: Float[Array, "... 3"]  # its body's mass, friction and restitution
+    positions: Float[Array, "... 3"]  # z is the height. x and y begin anywhere near the scene, so use only differences.
+
+
+def point_inputs(world: PackedWorld[Points], state: PackedState) -> PointInputs:
+    positions, displacements = world.shapes.observe(world, state)
     tiles = world.shapes.tiles
     to_body = jax.vmap(to_nearest, (0, None))(positions, tiles.pairs)
     height = positions[..., 2:]
@@ -65,4 +68,4 @@ def point_features(
     to_obstacle = jnp.where(floor_is_nearer, -height * UP, to_body)
     properties = tiles.to_tiles(jnp.stack([world.mass, world.friction, world.restitution], axis=-1)[None])
     properties = jnp.broadcast_to(properties[:, :, None], positions.shape)
-    return jnp.concatenate([to_obstacle, displacements, positions - world.shapes.reference, properties], axis=-1)
+    return PointInputs(to_obstacle, displacements, positions - world.shapes.reference, properties, positions)

@@ -7,12 +7,12 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from rigidformer_jax.geometry.arrays import UP
-from rigidformer_jax.networks.layers import Dense, Readout, RMSNorm, Rng, swiglu
+from rigidformer_jax.networks.layers import Dense, Readout, RMSNorm, swiglu
 from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.precision import narrow, widen
 from rigidformer_jax.networks.rigidformer.attention import CrossAttention, Rope, SelfAttention, same_scene
 from rigidformer_jax.networks.rigidformer.config import SCALES, NetworkConfig
-from rigidformer_jax.networks.rigidformer.points import FEATURES, Points
+from rigidformer_jax.networks.rigidformer.points import Points
 from rigidformer_jax.networks.rigidformer.tiles import body_sum, subset
 from rigidformer_jax.scene.checks import ANCHORS
 from rigidformer_jax.world.layout import Layout
@@ -30,18 +30,18 @@ class PredictorContext(NamedTuple):
 class Scales(nnx.Module):
     """Four independent towers, one for each depth of the decoder, computed as one stack."""
 
-    def __init__(self, config: NetworkConfig, rng: Rng) -> None:
+    def __init__(self, config: NetworkConfig, rngs: nnx.Rngs) -> None:
         width, stack = config.token_width, (SCALES,)
-        self.memory = Dense.new(width, width, rng, stack)
+        self.memory = Dense.new(width, width, rngs, stack)
         self.memory_norm = RMSNorm(width, stack, eps=_BFLOAT16_EPS)
         self.to_bodies_in = RMSNorm(width, stack, eps=_BFLOAT16_EPS)
-        self.to_bodies = CrossAttention(config, rng, stack)
+        self.to_bodies = CrossAttention(config, rngs, stack)
         self.to_bodies_out = RMSNorm(width, stack, eps=_BFLOAT16_EPS)
         self.within_body_in = RMSNorm(width, stack, eps=_FLOAT32_EPS)
-        self.within_body = SelfAttention(config, rng, stack)
+        self.within_body = SelfAttention(config, rngs, stack)
         self.within_body_out = RMSNorm(width, stack, eps=_FLOAT32_EPS)
         self.to_anchors_in = RMSNorm(width, stack, eps=_FLOAT32_EPS)
-        self.to_anchors = SelfAttention(config, rng, stack)
+        self.to_anchors = SelfAttention(config, rngs, stack)
         self.to_anchors_out = RMSNorm(width, stack, eps=_FLOAT32_EPS)
 
     def __call__(
@@ -69,16 +69,16 @@ class Scales(nnx.Module):
 
 
 class Predictor(nnx.Module):
-    def __init__(self, config: NetworkConfig, rng: Rng) -> None:
+    def __init__(self, config: NetworkConfig, inputs: int, rngs: nnx.Rngs) -> None:
         width = config.token_width
-        self.query = Dense.new(FEATURES + config.anchor_width + 3, width, rng)
-        self.scales = Scales(config, rng)
-        self.reference = Dense.new(3, width, rng)
+        self.query = Dense.new(inputs + 3, width, rngs)
+        self.scales = Scales(config, rngs)
+        self.reference = Dense.new(3, width, rngs)
         self.fusion_norm = RMSNorm((SCALES + 1) * width, eps=_FLOAT32_EPS)
-        self.fusion = Dense.new((SCALES + 1) * width, 4 * width, rng)
+        self.fusion = Dense.new((SCALES + 1) * width, 4 * width, rngs)
         self.hidden_norm = RMSNorm(2 * width, eps=_BFLOAT16_EPS)
-        self.hidden = Dense.new(2 * width, 2 * width, rng)
-        self.out = Readout.new(width, 3, rng)
+        self.hidden = Dense.new(2 * width, 2 * width, rngs)
+        self.out = Readout.new(width, 3, rngs)
 
     def context(self, layout: Layout, shapes: Points, mode: Mode) -> PredictorContext:
         tiles, points = shapes.tiles, shapes.reference[None]
@@ -89,7 +89,7 @@ class Predictor(nnx.Module):
 
     def __call__(
         self,
-        anchor_inputs: list[Float[Array, "T G R _"]],
+        anchor_inputs: Float[Array, "T G R _"],
         tokens: Float[Array, "4 T G L D"],
         anchor_rope: Rope,
         body_rope: Rope,
@@ -98,7 +98,7 @@ class Predictor(nnx.Module):
         mode: Mode,
     ) -> Float[Array, "T G R 3"]:
         reference, embedded = (jnp.broadcast_to(x, (tokens.shape[1], *x.shape)) for x in context)
-        inputs = jnp.concatenate([narrow(x, mode.precision) for x in (*anchor_inputs, reference)], axis=-1)
+        inputs = jnp.concatenate([narrow(x, mode.precision) for x in (anchor_inputs, reference)], axis=-1)
         query = mode.record("query", self.query(inputs, mode))
         scales = self.scales(query, tokens, anchor_rope, body_rope, layout, mode)
         side_by_side = jnp.moveaxis(narrow(scales, mode.precision), 0, -2).reshape(*query.shape[:-1], -1)
