@@ -23,6 +23,7 @@ COMMANDS = {
     "parity": ("run the author's torch code and this port side by side", weights.parity_arguments, weights.run_parity),
     "export": ("write inference weights from a training run", weights.export_arguments, weights.run_export),
     "evaluate": ("score weights by the benchmark's protocol", rollouts.evaluate_arguments, rollouts.run_evaluate),
+    "compare": ("make one table and one plot of several reports", rollouts.compare_arguments, rollouts.run_compare),
     "predict": ("roll out a scene file", rollouts.predict_arguments, rollouts.run_predict),
     "demo": ("show a physics engine and the model side by side", rollouts.demo_arguments, rollouts.run_demo),
 }

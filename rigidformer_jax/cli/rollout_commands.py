@@ -1,4 +1,4 @@
-"""The commands that roll out a model: `predict`, `evaluate` and `demo`."""
+"""The commands that roll out a model: `predict`, `evaluate` and `demo`, and `compare` for their reports."""
 
 import argparse
 import contextlib
@@ -97,6 +97,7 @@ def evaluate_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dataset", help="which dataset, if the folder holds several")
     parser.add_argument("--split", choices=("validation", "test"), required=True)
     parser.add_argument("--out", type=Path, required=True, help="new folder for the report")
+    parser.add_argument("--label", metavar="NAME", help="the report's name in `compare`")
     parser.add_argument("--viewer", action="store_true", help="add rollout.html, which plays one scene")
     viewer = parser.add_argument_group("with --viewer")
     viewer.add_argument("--viewer-scene", metavar="NAME", help="default: the split's first")
@@ -109,9 +110,9 @@ def run_evaluate(args: argparse.Namespace) -> None:
 
     from rigidformer_jax.api import load
     from rigidformer_jax.data.dataset import open_dataset
-    from rigidformer_jax.evaluation.figures import tables
     from rigidformer_jax.evaluation.report import evaluate
     from rigidformer_jax.evaluation.summary import FREE_FLIGHT
+    from rigidformer_jax.evaluation.tables import report_tables
 
     _check_needs(args, "viewer", "viewer_scene", "viewer_stride", "viewer_layout")
     refuse_existing(args.out)
@@ -123,8 +124,33 @@ def run_evaluate(args: argparse.Namespace) -> None:
         from rigidformer_jax.viewing.evaluations import page_writer
 
         add_page = page_writer(model, dataset, args.viewer_scene, args.viewer_stride, args.viewer_layout or "beside")
-    Console().print(tables(evaluate(model, dataset, args.out, on_rollout=add_page)))
-    say(f"wrote {args.out}: summary.json, scenes.csv, errors.png{', rollout.html' if args.viewer else ''}")
+    Console().print(report_tables(evaluate(model, dataset, args.out, label=args.label, on_rollout=add_page)))
+    _say_written(args.out)
+
+
+def _say_written(folder: Path) -> None:
+    say(f"wrote {folder}: {', '.join(sorted(path.name for path in folder.iterdir()))}")
+
+
+def compare_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("reports", type=Path, nargs="+", metavar="REPORT", help="folder that `evaluate` wrote")
+    parser.add_argument("--out", type=Path, required=True, help="new folder for the table and the plot")
+    parser.add_argument("--strides", type=int, nargs="+", metavar="N", help="keep only these (default: all)")
+    described = "scored frames in the terminal and in LaTeX (default: 50, 100, 200 and the last)"
+    parser.add_argument("--frames", type=int, nargs="+", metavar="N", help=described)
+
+
+def run_compare(args: argparse.Namespace) -> None:
+    from rich.console import Console
+
+    from rigidformer_jax.evaluation.comparison import compare
+    from rigidformer_jax.evaluation.tables import comparison_table
+
+    blocks = compare(args.reports, args.out, strides=args.strides, frames=args.frames)
+    Console().print(comparison_table(blocks))
+    if len({block.title for block in blocks}) > 1:
+        notify("The reports differ in their scenes or warm-ups, so they are set apart. Compare only within one part.")
+    _say_written(args.out)
 
 
 def demo_arguments(parser: argparse.ArgumentParser) -> None:
@@ -161,7 +187,7 @@ def run_demo(args: argparse.Namespace) -> None:
             comparison = compare(model, scene, engines, frames=args.frames, stride=args.stride)
             write_outputs(folder, comparison, model)
     print_results(comparison)
-    say(f"wrote {out}: {', '.join(sorted(path.name for path in out.iterdir()))}")
+    _say_written(out)
     page = (out / "rollout.html").absolute().as_uri()
     say(f"open {page}")
     if not args.headless and _has_display():

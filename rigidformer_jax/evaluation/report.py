@@ -1,20 +1,20 @@
 """Runs the protocol and writes its report."""
 
-import csv
 import json
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.evaluation import protocol
+from rigidformer_jax.evaluation.curves import or_none
+from rigidformer_jax.evaluation.formats import Summary, check_label, csv_text, write_csv, write_curves
 from rigidformer_jax.evaluation.protocol import EvalCase, PoseSequence
-from rigidformer_jax.evaluation.scores import Scorer, Scores, Values
-from rigidformer_jax.evaluation.summary import Summary, caveats, or_none, summarise
+from rigidformer_jax.evaluation.scores import Scorer, Scores
+from rigidformer_jax.evaluation.summary import caveats, summarise
 from rigidformer_jax.files import PathLike, atomic
 from rigidformer_jax.networks.model import Model
-from rigidformer_jax.terminal import printable, with_progress
+from rigidformer_jax.terminal import with_progress
 
 
 def evaluate(
@@ -22,6 +22,7 @@ def evaluate(
     dataset: Dataset,
     out: PathLike,
     *,
+    label: str | None = None,
     on_rollout: Callable[[Path, EvalCase, PoseSequence], None] | None = None,
 ) -> Summary:
     """Scores a model by the benchmark's protocol, at every stride that it was trained for, and writes a report.
@@ -29,18 +30,22 @@ def evaluate(
     Args:
         model: what `load` returns, or None to score free flight at strides 1, 5 and 10.
         dataset: one split, from `open_dataset`.
-        out: a new or empty folder. It gets `summary.json`, `scenes.csv` and `errors.png`, all or none.
+        out: a new or empty folder. It gets `summary.json`, `scenes.csv`, `curves.csv`, `errors.png` and
+            `errors.pdf`, all or none.
+        label: the report's name in `compare`.
         on_rollout: called for each stride with the folder that becomes `out`, the case, and the predicted
             `positions` [steps, bodies, 3] in metres and `quaternions` [steps, bodies, 4], w first. It may add files.
 
     Returns:
         What `summary.json` holds. `["metrics"]["1"]["100"]` has the means over scenes at stride 1 and frame 100:
         `position_rmse` and `penetration_depth` in metres, `rotation_rmse_deg` and `rotation_mae_deg` in degrees.
+        Keys such as `position_rmse_ci95_low` and `position_rmse_ci95_high` bound each mean's 95% confidence interval.
 
     Raises:
         InputError: if `out` is taken, the frame rates differ, no scene is long enough, the model refuses a scene, or
             a rollout is not finite.
     """
+    check_label(label)
     strides = protocol.strides_of(model)
     if model is not None and model.frame_rate != dataset.frame_rate:
         raise InputError(
@@ -65,34 +70,26 @@ def evaluate(
                 on_rollout(folder, case, predicted or protocol.free_flight(case))
             results.append(scorer.score(case, predicted))
 
-        from rigidformer_jax.evaluation.figures import write_plot  # Matplotlib is slow to import.
+        from rigidformer_jax.evaluation.plots import write_report_plot  # Matplotlib is slow to import.
 
-        summary = summarise(model, dataset, results, caveats(dataset, results, strides, scorer.shapes))
+        summary = summarise(model, dataset, results, caveats(dataset, results, strides, scorer.shapes), label)
         (folder / "summary.json").write_text(json.dumps(summary, indent=1, allow_nan=False) + "\n")
         write_scenes(results, folder / "scenes.csv")
-        write_plot(results, summary, folder / "errors.png")
+        curves = {scores.case.stride: scores.curves for scores in results}
+        write_curves(curves, folder / "curves.csv")
+        write_report_plot(curves, summary, folder / "errors")
     return summary
 
 
 def write_scenes(results: Sequence[Scores], path: Path) -> None:
     """A CSV file with a row for each scene, stride and scored frame."""
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
-        writer.writerow(["scene", "bodies", "stride", "frame", *_columns(results[0])])
-        for scores in results:
-            case, columns, frames = scores.case, _columns(scores).values(), scores.case.scored_frames
-            for scene, recording in enumerate(case.recordings):
-                for frame in frames:
-                    if (step := frame // case.stride) <= case.last_steps[scene]:
-                        values = (or_none(column[step, scene]) for column in columns)
-                        writer.writerow([_as_text(recording.name), recording.num_bodies, case.stride, frame, *values])
-
-
-def _as_text(name: str) -> str:
-    """Keeps a spreadsheet from running a name as a formula, even one that ends a cell at a semicolon."""
-    return re.sub(r"(^|;)(?=[\s\"]*[=+@-])", r"\1'", printable(name))
-
-
-def _columns(scores: Scores) -> dict[str, Values]:
-    groups = {"": scores.model, "free_flight_": scores.free_flight, "truth_": scores.truth}
-    return {prefix + name: values for prefix, group in groups.items() for name, values in group.items()}
+    rows = []
+    for scores in results:
+        case, columns, frames = scores.case, scores.columns.values(), scores.case.scored_frames
+        for scene, recording in enumerate(case.recordings):
+            name = csv_text(recording.name)
+            for frame in frames:
+                if (step := frame // case.stride) <= case.last_steps[scene]:
+                    values = (or_none(column[step, scene]) for column in columns)
+                    rows.append([name, recording.num_bodies, case.stride, frame, *values])
+    write_csv(path, ["scene", "bodies", "stride", "frame", *results[0].columns], rows)

@@ -4,6 +4,7 @@ Each error belongs to one scene at one frame. Scenes then count equally.
 """
 
 import dataclasses
+import functools
 import math
 import weakref
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ from rigidformer_jax.dynamics.rollout import Diverged, rollout
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.evaluation import protocol
+from rigidformer_jax.evaluation.curves import Curve, curve_of
 from rigidformer_jax.evaluation.penetration import CollisionShape, scene_penetration
 from rigidformer_jax.evaluation.protocol import EvalCase, PoseSequence
 from rigidformer_jax.geometry.mesh import Mesh
@@ -67,6 +69,18 @@ class Scores:
     free_flight: Mapping[str, Values]
     truth: Mapping[str, Values]
 
+    @property
+    def columns(self) -> dict[str, Values]:
+        """All values, by their names in the CSV files."""
+        groups = {"": self.model, "free_flight_": self.free_flight, "truth_": self.truth}
+        return {prefix + name: values for prefix, group in groups.items() for name, values in group.items()}
+
+    @functools.cached_property
+    def curves(self) -> dict[str, Curve]:
+        """For each of `columns`, from the last given frame on."""
+        steps = np.arange(self.case.warmup - 1, self.case.num_steps)
+        return {name: curve_of(steps * self.case.stride, values[steps]) for name, values in self.columns.items()}
+
 
 class Scorer:
     """Scores the cases of one dataset."""
@@ -98,12 +112,6 @@ class Scorer:
                 by_frame.update(zip(np.array(new) * case.stride, measured, strict=True))
             depths[steps, scene] = [by_frame[frame] for frame in steps * case.stride]
         return depths
-
-
-def mean_over_scenes(values: Float[np.ndarray, "*steps scenes"]) -> Float[np.ndarray, "*steps"]:
-    """The plain mean of the scenes that have a value, and NaN if none has."""
-    counts = np.isfinite(values).sum(axis=-1)
-    return np.nansum(values, axis=-1) / np.where(counts > 0, counts, np.nan)
 
 
 def selection_score(model: Model, dataset: Dataset) -> float:

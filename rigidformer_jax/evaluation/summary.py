@@ -3,18 +3,18 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TypedDict
 
 import numpy as np
 
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.engines.recording import Environment
+from rigidformer_jax.evaluation.curves import or_none
+from rigidformer_jax.evaluation.formats import FORMAT_VERSION, Cell, Cells, Summary
 from rigidformer_jax.evaluation.penetration import CollisionShape
 from rigidformer_jax.evaluation.protocol import WARMUP
-from rigidformer_jax.evaluation.scores import Scores, Values, mean_over_scenes
+from rigidformer_jax.evaluation.scores import Scores, Values
 from rigidformer_jax.networks.model import Model, settings_of
 
-FORMAT_VERSION = 1
 FREE_FLIGHT = "free-flight"
 
 # From the README of the author's release (Dou et al., arXiv 2605.09196).
@@ -38,25 +38,12 @@ _PUBLISHED = {
 }
 
 
-Cell = dict[str, float | None]  # by metric; None where it was not measured
-Cells = dict[str, dict[str, Cell]]  # by stride and frame, which are strings, as JSON has them
-
-
-class Summary(TypedDict):
-    format_version: int
-    weights: dict[str, str | None]
-    data: dict[str, str | float]
-    warmup_frames: int
-    metrics: Cells
-    free_flight: Cells
-    truth: Cells
-    published: Cells
-    notes: list[str]
-
-
-def summarise(model: Model | None, dataset: Dataset, results: Sequence[Scores], notes: Iterable[str]) -> Summary:
+def summarise(
+    model: Model | None, dataset: Dataset, results: Sequence[Scores], notes: Iterable[str], label: str | None = None
+) -> Summary:
     return {
         "format_version": FORMAT_VERSION,
+        "label": label,
         "weights": {"source": FREE_FLIGHT, "sha256": None} if model is None else about_weights(model),
         "data": {
             "name": dataset.name,
@@ -68,8 +55,10 @@ def summarise(model: Model | None, dataset: Dataset, results: Sequence[Scores], 
         },
         "warmup_frames": results[0].case.warmup,
         "metrics": {str(scores.case.stride): _cells(scores, scores.model) for scores in results},
-        "free_flight": {str(scores.case.stride): _cells(scores, scores.free_flight) for scores in results},
-        "truth": {str(scores.case.stride): _cells(scores, scores.truth) for scores in results},
+        "free_flight": {
+            str(scores.case.stride): _cells(scores, scores.free_flight, "free_flight_") for scores in results
+        },
+        "truth": {str(scores.case.stride): _cells(scores, scores.truth, "truth_") for scores in results},
         "published": published_for(dataset),
         "notes": list(notes),
     }
@@ -84,19 +73,18 @@ def about_weights(model: Model) -> dict[str, str | None]:
     return {"source": model.source, "sha256": digest.hexdigest(), "precision": model.precision}
 
 
-def _cells(scores: Scores, values: Mapping[str, Values]) -> dict[str, Cell]:
+def _cells(scores: Scores, values: Mapping[str, Values], prefix: str = "") -> dict[str, Cell]:
     cells = {}
     for frame in scores.case.scored_frames:
         step = frame // scores.case.stride
-        cell = {name: or_none(mean_over_scenes(each[step])) for name, each in values.items()}
+        cell: Cell = {}
+        for name in values:
+            point = scores.curves[prefix + name].at(frame)
+            cell |= {name: point["mean"], **{f"{name}_{end}": point[end] for end in ("ci95_low", "ci95_high")}}
         if "penetration_depth" in values:
             cell["penetration_depth_max"] = or_none(np.fmax.reduce(values["penetration_depth"][step]))
         cells[str(frame)] = cell | {"scenes": int((scores.case.last_steps >= step).sum())}
     return cells
-
-
-def or_none(value: np.ndarray | float) -> float | None:
-    return None if np.isnan(value) else float(value)
 
 
 def caveats(

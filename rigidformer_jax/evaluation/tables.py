@@ -1,0 +1,163 @@
+"""Tables for people to read: a report's for the terminal, and a comparison's for the terminal and for LaTeX."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from rigidformer_jax.evaluation.formats import Cell, Report, Summary, data_title
+from rigidformer_jax.evaluation.latex import escape
+from rigidformer_jax.terminal import printable
+
+_MEANS = "All are means over scenes, ± half the width of their 95% confidence interval, which needs two scenes."
+_LEGEND = (
+    "Errors are position RMSE / rotation RMSE, and MAE is the rotation's. Penetration is that of each scene's deepest "
+    f"pair of bodies. {_MEANS}"
+)
+# A comparison's metrics: the heading, the factor from the stored unit, and the decimals.
+_COMPARED = {
+    "position_rmse": ("Position RMSE (m)", 1, 4),
+    "rotation_rmse_deg": ("Rotation RMSE (deg)", 1, 2),
+    "penetration_depth": ("Penetration (mm)", 1000, 1),
+}
+
+
+def headline(summary: Summary) -> list[str]:
+    """What was scored, and on what."""
+    source, label = summary["weights"]["source"], summary["label"]
+    weights = source if label is None else f"{label} ({source})"
+    return [printable(f"Weights: {weights}"), printable(f"Data: {data_title(summary)}")]
+
+
+def report_tables(summary: Summary) -> Group:
+    # `Text` keeps rich from reading brackets in users' names as markup.
+    parts: list[RenderableType] = [Text(line, style="bold") for line in headline(summary)]
+    for stride in summary["metrics"]:
+        parts += [Text(f"\nStride {stride}", style="bold"), _table(summary, stride)]
+    return Group(*parts, Text(), *(Text(printable(note)) for note in (_LEGEND, *summary["notes"])))
+
+
+def _table(summary: Summary, stride: str) -> Table:
+    cells, is_model = summary["metrics"][stride], summary["weights"]["sha256"] is not None
+    table = Table(box=None, pad_edge=False)
+    for frame, cell in cells.items():
+        baseline, truth = summary["free_flight"][stride][frame], summary["truth"][stride][frame]
+        # By heading: the means, and their margins, which get a line of their own to keep within 80 columns.
+        row = {"\nframe": (frame, "")}
+        if any(each["scenes"] != summary["data"]["scenes"] for each in cells.values()):
+            row["\nscenes"] = str(cell["scenes"]), ""
+        row[f"{'model' if is_model else 'free flight'}\nm / deg"] = _errors(cell)
+        row["MAE\ndeg"] = _numbers("{:.2f}", (cell, "rotation_mae_deg"))
+        if is_model:
+            row["free flight\nm / deg"] = _errors(baseline)
+        if published := summary["published"].get(stride):
+            row["published\nm / deg"] = _errors(published[frame], digits=3) if frame in published else ("", "")
+        depths = _numbers("{:.1f} ({:.1f})", (cell, "penetration_depth"), (truth, "penetration_depth"), factor=1000)
+        row["penetration\nmm (truth)"] = depths if depths[0] else ("no faces", "")
+
+        for header in () if table.columns else row:
+            table.add_column(header, justify="right", overflow="fold")
+        means, margins = zip(*row.values(), strict=True)
+        table.add_row(*means)
+        if any(margins):
+            table.add_row(*margins, style="dim")
+    return table
+
+
+def _errors(cell: Cell, digits: int = 4) -> tuple[str, str]:
+    return _numbers(f"{{:.{digits}f}} /{{:6.2f}}", (cell, "position_rmse"), (cell, "rotation_rmse_deg"))
+
+
+def _numbers(form: str, *sources: tuple[Cell, str], factor: float = 1) -> tuple[str, str]:
+    """The means of these cells' metrics, and the margins of their intervals. Each is empty unless all have one."""
+    means = [factor * mean for cell, metric in sources if (mean := cell[metric]) is not None]
+    highs = [factor * high for cell, metric in sources if (high := cell.get(f"{metric}_ci95_high")) is not None]
+    if len(highs) < len(sources):
+        return form.format(*means) if len(means) == len(sources) else "", ""
+    return form.format(*means), "±" + form.format(*(high - mean for high, mean in zip(highs, means, strict=True)))
+
+
+class Block(NamedTuple):
+    """The part of a comparison that has one set of scenes, one warm-up and one stride."""
+
+    title: str
+    stride: int
+    reports: dict[str, Report]  # by name
+    frames: list[int]  # those that are scored
+    shown: list[int]  # those of them that a table has room for
+
+    @property
+    def first(self) -> Report:
+        return next(iter(self.reports.values()))
+
+    def headings(self) -> list[list[str]]:
+        """The stride and the frames, and how many scenes reach each frame unless all do."""
+        rows = [[f"Stride {self.stride}", *(f"frame {frame}" for frame in self.shown)]]
+        counts = [max(each.scored[self.stride].get(f, 0) for each in self.reports.values()) for f in self.shown]
+        if set(counts) != {self.first.num_scenes}:
+            rows.append(["scenes", *map(str, counts)])
+        return rows
+
+    def sections(self) -> Iterator[tuple[str, list[list[str]]]]:
+        """For each metric that was measured: its heading, and a row for each report."""
+        for metric, (heading, factor, digits) in _COMPARED.items():
+            curves = {name: report.curves[self.stride][metric] for name, report in self.reports.items()}
+            rows = [[name, *(_mean(curve.at(f), factor, digits) for f in self.shown)] for name, curve in curves.items()]
+            if any(any(row[1:]) for row in rows):
+                yield heading, rows
+
+
+def _mean(point: Cell, factor: float, digits: int) -> str:
+    mean, high = point["mean"], point["ci95_high"]
+    if mean is None:
+        return ""
+    return f"{factor * mean:.{digits}f}" + ("" if high is None else f"±{factor * (high - mean):.{digits}f}")
+
+
+def _by_title(blocks: Sequence[Block]) -> Iterator[tuple[str, Iterator[Block]]]:
+    return itertools.groupby((block for block in blocks if block.shown), lambda block: block.title)
+
+
+def comparison_table(blocks: Sequence[Block]) -> Group:
+    parts: list[RenderableType] = []
+    for title, own in _by_title(blocks):
+        table = Table(box=None, pad_edge=False, show_header=False, padding=(0, 1, 0, 0))
+        table.add_column(overflow="fold")
+        for _ in range(max(len(block.shown) for block in blocks)):
+            table.add_column(justify="right", overflow="fold")
+        for block in own:
+            table.add_row()
+            for row in block.headings():
+                table.add_row(*row, style="bold")
+            for heading, rows in block.sections():
+                table.add_row(heading, style="italic")
+                for name, *cells in rows:
+                    table.add_row(Text(f"  {printable(name)}"), *cells)
+        parts += [Text(printable(f"Data: {title}"), style="bold"), table, Text()]
+    return Group(*parts, Text(_MEANS))
+
+
+def latex_table(blocks: Sequence[Block]) -> str:
+    """A `tabular` to `\\input`, which needs only booktabs."""
+    width = 1 + max(len(block.shown) for block in blocks)
+
+    def line(cells: Sequence[str]) -> str:
+        return " & ".join([*map(escape, cells), *[""] * (width - len(cells))]) + r" \\"
+
+    lines = [
+        rf"% Needs \usepackage{{booktabs}}. {_MEANS.replace('±', '+-')}",
+        rf"\begin{{tabular}}{{l{'r' * (width - 1)}}}",
+    ]
+    for title, own in _by_title(blocks):
+        # A paragraph, since a long title on one line would stretch the table.
+        paragraph = rf"p{{{0.2 + 0.16 * (width - 1):.2f}\linewidth}}"
+        lines += [r"\toprule", rf"\multicolumn{{{width}}}{{{paragraph}}}{{\raggedright {escape(title)}}} \\"]
+        for block in own:
+            lines += [r"\midrule", *map(line, block.headings()), r"\midrule"]
+            for heading, rows in block.sections():
+                lines.append(rf"\multicolumn{{{width}}}{{l}}{{\emph{{{heading}}}}} \\")
+                lines += [rf"\quad {line(row)}" for row in rows]
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
