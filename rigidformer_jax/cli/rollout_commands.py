@@ -6,6 +6,7 @@ import itertools
 import os
 import sys
 import webbrowser
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from rigidformer_jax.demo.scenes import DemoScene
 
 FORMAT_VERSION = 1  # of the file that `predict` writes
+_VIEWS = ("viewer", "still", "video")  # the flags that show a scene
 
 
 def _add_weights(parser: argparse.ArgumentParser, *, names: str = "name, such as small") -> None:
@@ -26,11 +28,11 @@ def _add_weights(parser: argparse.ArgumentParser, *, names: str = "name, such as
     parser.add_argument("--precision", choices=("highest", "high", "bfloat16"), default="high")
 
 
-def _check_needs(args: argparse.Namespace, needed: str, *flags: str) -> None:
-    """Refuses `flags` that are given without the flag which they qualify."""
+def _check_needs(args: argparse.Namespace, needed: Sequence[str], *flags: str) -> None:
+    """Refuses `flags` that are given without any of the flags which they qualify."""
     for flag in flags:
-        if not getattr(args, needed) and getattr(args, flag) is not None:
-            raise InputError(f"--{flag.replace('_', '-')} needs --{needed}.")
+        if getattr(args, flag) is not None and not any(getattr(args, each) for each in needed):
+            raise InputError(f"--{flag.replace('_', '-')} needs {' or '.join(f'--{each}' for each in needed)}.")
 
 
 def predict_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,26 +41,35 @@ def predict_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--frames", type=int, required=True, help="frames in the result, the file's own included")
     parser.add_argument("--out", type=Path, required=True, help=".npz file to write")
     parser.add_argument("--viewer", type=Path, metavar="PAGE", help=".html file to write too, which plays the rollout")
-    parser.add_argument("--viewer-scene", type=int, metavar="N", help="which of the file's scenes (default: 0)")
+    parser.add_argument("--still", type=Path, metavar="PNG", help=".png file to write too, of one frame")
+    parser.add_argument("--video", type=Path, metavar="MP4", help=".mp4 file to write too (needs the extra video)")
+    parser.add_argument(
+        "--viewer-scene", type=int, metavar="N", help="which of the file's scenes they show (default: 0)"
+    )
+    parser.add_argument("--still-frame", type=int, metavar="N", help="counted from 0 (default: the last)")
 
 
 def run_predict(args: argparse.Namespace) -> None:
-    for path in filter(None, (args.out, args.viewer)):
+    paths = {flag: path for flag in ("out", *_VIEWS) if (path := getattr(args, flag))}
+    for path in paths.values():
         check_new_file(path)
-    _check_needs(args, "viewer", "viewer_scene")
-    if args.viewer:
-        data, page = args.out.resolve(), args.viewer.resolve()
-        if page.is_relative_to(data) or data.is_relative_to(page):
-            raise InputError("--out and --viewer must name two separate files.")
+    _check_needs(args, _VIEWS, "viewer_scene")
+    _check_needs(args, ["still"], "still_frame")
+    for flag, suffix in (("still", ".png"), ("video", ".mp4")):
+        if flag in paths and paths[flag].suffix.lower() != suffix:
+            raise InputError(f"--{flag} is {paths[flag]}, but its name must end in {suffix}.")
+    for first, second in itertools.permutations(paths, 2):
+        if paths[first].resolve().is_relative_to(paths[second].resolve()):
+            raise InputError(f"--{first} and --{second} must name two separate files.")
     # Entered before the work, so that a place which cannot be written costs no time.
-    with atomic(args.out) as out, atomic(args.viewer) if args.viewer else contextlib.nullcontext() as viewer:
-        shape = _predict(args, out, viewer)
-    say(f"wrote {args.out}: obj_positions {list(shape)}")
-    if args.viewer:
-        say(f"wrote {args.viewer}")
+    with contextlib.ExitStack() as stack:
+        shape = _predict(args, {flag: stack.enter_context(atomic(path)) for flag, path in paths.items()})
+    say(f"wrote {paths.pop('out')}: obj_positions {list(shape)}")
+    for path in paths.values():
+        say(f"wrote {path}")
 
 
-def _predict(args: argparse.Namespace, out: Path, viewer: Path | None) -> tuple[int, ...]:
+def _predict(args: argparse.Namespace, paths: Mapping[str, Path]) -> tuple[int, ...]:
     import numpy as np
 
     from rigidformer_jax.api import load
@@ -67,14 +78,21 @@ def _predict(args: argparse.Namespace, out: Path, viewer: Path | None) -> tuple[
     from rigidformer_jax.scene.batch import as_batch
     from rigidformer_jax.scene.checks import read_npz
 
+    shown = args.viewer_scene or 0
+    if args.still or args.video:
+        from rigidformer_jax.viewing.pictures import check_still_frame, find_ffmpeg, write_pictures
+
+        check_still_frame(args.still_frame, args.frames)
+        if args.video:
+            find_ffmpeg()
     fields = read_npz(args.scene)
     with naming(args.scene):
         batch = as_batch(fields)
         check_points_fit(batch, args.frames)
-        if viewer:
-            from rigidformer_jax.viewing.rollouts import check_scene_number, write_viewer
+        if paths.keys() & _VIEWS:
+            from rigidformer_jax.viewing.rollouts import check_scene_number, solid_clip, write_viewer
 
-            check_scene_number(args.viewer_scene or 0, len(batch.scenes))
+            check_scene_number(shown, len(batch.scenes))
     model = load(args.weights, precision=args.precision)
     with naming(args.scene):
         trajectory = rollout(model, batch, args.frames)
@@ -84,10 +102,12 @@ def _predict(args: argparse.Namespace, out: Path, viewer: Path | None) -> tuple[
         "skip_step_size": [scene.stride for scene in batch.scenes],
         "frame_rate": model.frame_rate,
     }
-    with out.open("wb") as file:
+    with paths["out"].open("wb") as file:
         np.savez(file, allow_pickle=False, **trajectory, **about)  # type: ignore[arg-type]
-    if viewer:
-        write_viewer(viewer, trajectory, scene=args.viewer_scene or 0, title=args.scene.name)
+    if args.viewer:
+        write_viewer(paths["viewer"], trajectory, scene=shown, title=args.scene.name)
+    if args.still or args.video:
+        write_pictures(solid_clip(trajectory, shown), paths.get("still"), paths.get("video"), args.still_frame)
     return trajectory["obj_positions"].shape
 
 
@@ -99,10 +119,13 @@ def evaluate_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, required=True, help="new folder for the report")
     parser.add_argument("--label", metavar="NAME", help="the report's name in `compare`")
     parser.add_argument("--viewer", action="store_true", help="add rollout.html, which plays one scene")
-    viewer = parser.add_argument_group("with --viewer")
+    parser.add_argument("--still", action="store_true", help="add frame.png, one frame of that scene")
+    parser.add_argument("--video", action="store_true", help="add rollout.mp4 of that scene (needs the extra video)")
+    viewer = parser.add_argument_group("with --viewer, --still or --video")
     viewer.add_argument("--viewer-scene", metavar="NAME", help="default: the split's first")
     viewer.add_argument("--viewer-stride", type=int, metavar="N", help="default: the smallest that is scored")
-    viewer.add_argument("--viewer-layout", choices=("beside", "over"), help="where the truth is (default: beside)")
+    viewer.add_argument("--viewer-layout", choices=("beside", "over"), help="of the page's truth (default: beside)")
+    viewer.add_argument("--still-frame", type=int, metavar="N", help="as the report numbers it (default: the last)")
 
 
 def run_evaluate(args: argparse.Namespace) -> None:
@@ -110,21 +133,34 @@ def run_evaluate(args: argparse.Namespace) -> None:
 
     from rigidformer_jax.api import load
     from rigidformer_jax.data.dataset import open_dataset
+    from rigidformer_jax.evaluation.formats import check_label
     from rigidformer_jax.evaluation.report import evaluate
     from rigidformer_jax.evaluation.summary import FREE_FLIGHT
     from rigidformer_jax.evaluation.tables import report_tables
 
-    _check_needs(args, "viewer", "viewer_scene", "viewer_stride", "viewer_layout")
+    _check_needs(args, _VIEWS, "viewer_scene", "viewer_stride")
+    _check_needs(args, ["viewer"], "viewer_layout")
+    _check_needs(args, ["still"], "still_frame")
+    check_label(args.label)
     refuse_existing(args.out)
     # The data comes first, since the weights may be a long download.
     dataset = open_dataset(args.data, args.dataset, split=args.split)
     model = None if args.weights == FREE_FLIGHT else load(args.weights, precision=args.precision)
-    add_page = None
-    if args.viewer:
-        from rigidformer_jax.viewing.evaluations import page_writer
+    show = None
+    if args.viewer or args.still or args.video:
+        from rigidformer_jax.viewing.evaluations import scene_writer
 
-        add_page = page_writer(model, dataset, args.viewer_scene, args.viewer_stride, args.viewer_layout or "beside")
-    Console().print(report_tables(evaluate(model, dataset, args.out, label=args.label, on_rollout=add_page)))
+        show = scene_writer(
+            model,
+            dataset,
+            args.viewer_scene,
+            args.viewer_stride,
+            layout=(args.viewer_layout or "beside") if args.viewer else None,
+            still=args.still,
+            video=args.video,
+            still_frame=args.still_frame,
+        )
+    Console().print(report_tables(evaluate(model, dataset, args.out, label=args.label, on_rollout=show)))
     _say_written(args.out)
 
 
@@ -211,7 +247,7 @@ def _demo_scene(args: argparse.Namespace, *, has_engine: bool) -> "DemoScene":
     from rigidformer_jax.demo.comparison import INSTALL
     from rigidformer_jax.demo.scenes import dataset_scene, recorded_scene, thrown_anew, thrown_scene
 
-    _check_needs(args, "data", "dataset", "split", "scene", "objects")
+    _check_needs(args, ["data"], "dataset", "split", "scene", "objects")
     if not has_engine:
         # The recording that ships is the scene of seed 0.
         throws = args.seed is not None if args.data else bool(args.seed)

@@ -18,7 +18,7 @@ from rigidformer_jax.networks.model import Model
 from rigidformer_jax.terminal import notify, say
 from rigidformer_jax.viewing.clip import Clip, body_meshes
 from rigidformer_jax.viewing.page import write_page
-from rigidformer_jax.viewing.pictures import Pictures, write_video
+from rigidformer_jax.viewing.pictures import write_pictures
 
 FORMAT_VERSION = 1
 SCOPE = "an engine comparison on one scene, not a benchmark score"
@@ -75,9 +75,7 @@ def write_outputs(folder: Path, comparison: Comparison, model: Model) -> None:
     np.savez(folder / "trajectory.npz", allow_pickle=False, **about, **arrays)
 
     write_page(folder / "rollout.html", clip)
-    pictures = Pictures(clip)
-    pictures.draw(clip.num_frames - 1).save(folder / "frame.png")
-    if importlib.util.find_spec("imageio_ffmpeg"):
-        write_video(folder / "rollout.mp4", pictures)
-    else:
+    video = folder / "rollout.mp4" if importlib.util.find_spec("imageio_ffmpeg") else None
+    write_pictures(clip, folder / "frame.png", video)
+    if video is None:
         notify(f"For rollout.mp4 too, run: {install_line('video')}")

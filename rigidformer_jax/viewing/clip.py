@@ -38,6 +38,7 @@ class Clip:
     truth: Track | None  # may end before the prediction does
     warmup_frames: int
     seconds_per_frame: float
+    frame_step: int = 1  # between the numbers that two successive frames are shown with
 
     @property
     def tracks(self) -> list[Track]:

@@ -1,4 +1,4 @@
-"""The viewer page for one scene of an evaluation."""
+"""The viewer page, the still and the video of one scene of an evaluation."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -9,24 +9,38 @@ from rigidformer_jax.evaluation.protocol import EvalCase, PoseSequence, strides_
 from rigidformer_jax.networks.model import Model
 from rigidformer_jax.viewing.clip import MODEL, TRUTH, Clip, Track, body_meshes
 from rigidformer_jax.viewing.page import TruthLayout, write_page
+from rigidformer_jax.viewing.pictures import check_still_frame, find_ffmpeg, write_pictures
 
 
-def page_writer(
-    model: Model | None, dataset: Dataset, scene: str | None, stride: int | None, layout: TruthLayout
+def scene_writer(
+    model: Model | None,
+    dataset: Dataset,
+    scene: str | None,
+    stride: int | None,
+    *,
+    layout: TruthLayout | None,
+    still: bool,
+    video: bool,
+    still_frame: int | None,
 ) -> Callable[[Path, EvalCase, PoseSequence], None]:
-    """An `on_rollout` for `evaluate` that adds `rollout.html`, by default of the first scene at the smallest stride.
+    """An `on_rollout` for `evaluate` that adds `rollout.html` if there is a `layout`, `frame.png` and `rollout.mp4`.
 
-    The page shows the very rollout that is scored. The choice is checked here, before any of that work.
+    They show the very rollout that is scored, by default of the first scene at the smallest stride, and number its
+    frames as the report does. The choice is checked here, before any of that work.
     """
     strides = strides_of(model)
     stride = strides[0] if stride is None else stride
     if stride not in strides:
         raise InputError(f"stride {stride} cannot be shown, since only {', '.join(map(str, strides))} are scored.")
-    scored = EvalCase.of(dataset, stride, warmup_for(dataset, strides[0])).recordings
+    shown = EvalCase.of(dataset, stride, warmup_for(dataset, strides[0]))
+    scored = shown.recordings
     recording = (scored or dataset.recordings)[0] if scene is None else dataset.recording(scene)
     if recording not in scored:
         raise InputError(f"{recording.name} is too short for a prediction at stride {stride}, so it cannot be shown.")
     index = scored.index(recording)
+    check_still_frame(still_frame, int(shown.last_steps[index]) + 1, stride)
+    if video:
+        find_ffmpeg()
 
     def write(folder: Path, case: EvalCase, predicted: PoseSequence) -> None:
         if case.stride != stride:
@@ -38,7 +52,12 @@ def page_writer(
             truth=Track(TRUTH, *case.of_scene(case.truth, index)),
             warmup_frames=case.warmup,
             seconds_per_frame=stride / recording.frame_rate,
+            frame_step=stride,
         )
-        write_page(folder / "rollout.html", clip, layout)
+        if layout:
+            write_page(folder / "rollout.html", clip, layout)
+        if still or video:
+            paths = folder / "frame.png" if still else None, folder / "rollout.mp4" if video else None
+            write_pictures(clip, *paths, still_frame)
 
     return write

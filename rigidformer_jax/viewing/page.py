@@ -28,11 +28,20 @@ _HEAD = """<meta http-equiv="Content-Security-Policy"
 #caption {{ position: fixed; z-index: 1; top: 14px; left: 20px; right: 20px; pointer-events: none;
   font: 14px/1.5 system-ui, sans-serif; color: #5b6472; overflow-wrap: anywhere; }}
 #caption h1 {{ margin: 0; font-size: 18px; color: #1d2430; }}
+#frame {{ float: right; margin-left: 1em; font-size: 18px; color: #1d2430; font-variant-numeric: tabular-nums; }}
 #caption p {{ margin: 0; font-weight: 600; color: #b34000; }}
 /* The player's notices, such as that of software WebGL, would lie on the caption. Their headings go below. */
 .mantine-Notifications-root {{ top: auto !important; bottom: 0 !important; }}
 .mantine-Notification-description {{ display: none; }}
 </style>"""
+# The player tells its time only through its slider.
+_FRAME_COUNTER = """<script>
+new MutationObserver(() => {{
+  const time = document.querySelector("[role=slider]")?.getAttribute("aria-valuenow") ?? 0;
+  const frame = Math.min(Math.floor(time * {rate} + 1e-9) * {step}, {last});
+  document.getElementById("frame").textContent = `frame ${{frame}} of {last}`;
+}}).observe(document.body, {{ subtree: true, attributeFilter: ["aria-valuenow"] }});
+</script>"""
 _FIELD_OF_VIEW, _ELEVATION, _ASPECT = math.radians(30), math.radians(35), 1.7
 # The player's shadows end 20 units from the camera, so every scene is scaled to be seen from this distance.
 _DISTANCE = 8.0
@@ -46,7 +55,10 @@ def write_page(path: PathLike, clip: Clip, layout: TruthLayout = "beside") -> No
     every = math.ceil(clip.num_frames * len(clip.shapes) * len(clip.tracks) / _MOST_POSES)
     title = html.escape(clip.title)
     legend, warning = html.escape(_legend(clip, layout, every)), html.escape(_warning(clip))
-    caption = f'<header id="caption"><h1>{title}</h1>{legend}<p>{warning}</p></header>'
+    last = (clip.num_frames - 1) * clip.frame_step
+    counter = f'<span id="frame">frame 0 of {last}</span>'
+    caption = f'<header id="caption">{counter}<h1>{title}</h1>{legend}<p>{warning}</p></header>'
+    caption += _FRAME_COUNTER.format(rate=clip.frames_per_second / every, step=every * clip.frame_step, last=last)
     with atomic(path) as scratch:
         # The player's own code may contain any tag, so only the first title and the last body's end are touched.
         before, _, after = _player_html(clip, layout, every=every).rpartition("</body>")
@@ -60,7 +72,10 @@ def _warning(clip: Clip) -> str:
     if not counts.any():
         return ""
     first, worst = np.flatnonzero(counts)[0], np.flatnonzero(counts == counts.max())[-1]
-    return f"{clip.prediction.label} leaves the picture at frame {first}. At frame {worst}: {clip.out_of_view(worst)}."
+    return (
+        f"{clip.prediction.label} leaves the picture at frame {first * clip.frame_step}. "
+        f"At frame {worst * clip.frame_step}: {clip.out_of_view(worst)}."
+    )
 
 
 def _legend(clip: Clip, layout: TruthLayout, every: int) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 import matplotlib
 from PIL import Image, ImageDraw, ImageFont
 
-from rigidformer_jax.errors import require
+from rigidformer_jax.errors import InputError, require
 from rigidformer_jax.viewing.clip import SLOW_MOTION, Clip
 from rigidformer_jax.viewing.renderer import BACKGROUND, Renderer
 
@@ -37,7 +37,7 @@ class Pictures:
             if index:
                 pen.line([(left, 16), (left, _HEADER + _PANEL_HEIGHT)], _RULE, width=2)
         is_given = frame < clip.warmup_frames
-        state = f"given frame {frame + 1} of {clip.warmup_frames}" if is_given else "running free"
+        state = f"frame {frame * clip.frame_step}, {'given' if is_given else 'running free'}"
         pen.text((self.size[0] - _MARGIN, 36), state, _FAINT_INK if is_given else _ACCENT, self._plain, anchor="rs")
         self._draw_timeline(pen, frame)
         return picture
@@ -52,14 +52,35 @@ class Pictures:
             pen.line([(start, middle), (start + (end - start) * until / last, middle)], colour, width=4)
 
 
+def check_still_frame(frame: int | None, num_frames: int, frame_step: int = 1) -> None:
+    frames = range(0, num_frames * frame_step, frame_step)
+    if frame is not None and frame not in frames:
+        steps = f", in steps of {frame_step}" if frame_step > 1 else ""
+        raise InputError(
+            f"there is no frame {frame} to show. The rollout has frames 0 to {frames.stop - frame_step}{steps}."
+        )
+
+
+def find_ffmpeg() -> str:
+    return require("imageio_ffmpeg", extra="video").get_ffmpeg_exe()
+
+
+def write_pictures(clip: Clip, still: Path | None, video: Path | None, still_frame: int | None = None) -> None:
+    """Writes those that have a path. `still_frame` is the number that a frame is shown with, by default the last."""
+    pictures = Pictures(clip)
+    if still:
+        pictures.draw(clip.num_frames - 1 if still_frame is None else still_frame // clip.frame_step).save(still)
+    if video:
+        write_video(video, pictures)
+
+
 def write_video(path: Path, pictures: Pictures) -> None:
     """H.264, in the pixel format that browsers and phones play."""
     # Not imageio's writer, which forks a process that has JAX's threads, and ignores the encoder's exit status.
-    program = require("imageio_ffmpeg", extra="video").get_ffmpeg_exe()
     width, height = pictures.size
     source = f"-f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {pictures.clip.frames_per_second} -i -"
     target = "-c:v libx264 -crf 12 -pix_fmt yuv420p -movflags +faststart"
-    command = [program, "-loglevel", "error", "-n", *source.split(), *target.split(), str(path.absolute())]
+    command = [find_ffmpeg(), "-loglevel", "error", "-n", *source.split(), *target.split(), str(path.absolute())]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as encoder:
         assert encoder.stdin is not None
         for frame in range(pictures.clip.num_frames):

@@ -1,17 +1,21 @@
-"""The viewer page for a rollout."""
+"""One scene of a rollout, as a viewer page or as a clip for pictures."""
 
 import numbers
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.spatial import ConvexHull, QhullError
 
 from rigidformer_jax.dynamics.trajectory import Trajectory
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.files import PathLike
-from rigidformer_jax.geometry.mesh import Mesh, read_mesh
+from rigidformer_jax.geometry.mesh import Mesh, joined, read_mesh
 from rigidformer_jax.scene.body import Body
 from rigidformer_jax.viewing.clip import MODEL, TRUTH, Clip, Track
 from rigidformer_jax.viewing.page import TruthLayout, write_page
+
+# Points count as a convex body's if none is deeper inside their hull than this fraction of its width.
+_CONVEX_DEPTH = 0.02
 
 
 def write_viewer(
@@ -36,33 +40,56 @@ def write_viewer(
     if not isinstance(trajectory, Trajectory):
         raise InputError(f"expected what `rollout` returns, not a {type(trajectory).__name__}.")
     check_scene_number(scene, len(trajectory.batch.scenes))
-    given, real = trajectory.batch.scenes[scene], trajectory.valid_obj_mask[scene]
+    given = trajectory.batch.scenes[scene]
     if meshes is not None and (not isinstance(meshes, Sequence) or len(meshes) != len(given.bodies)):
         raise InputError(f"meshes must be a list with one entry for each of the {len(given.bodies)} bodies.")
     shapes = []
     for index, body in enumerate(given.bodies):
         with naming(f"body {index}"):
             shapes.append(_shape(body, None if meshes is None else meshes[index]))
+    write_page(path, _clip(trajectory, scene, shapes, str(title)), layout)
 
-    # The page draws the floor at z = 0.
+
+def solid_clip(trajectory: Trajectory, scene: int) -> Clip:
+    """With a surface for each body whose points imply one, since in a picture a cube's corners are no cube."""
+    return _clip(trajectory, scene, [_surface(body) for body in trajectory.batch.scenes[scene].bodies], "Rollout")
+
+
+def _clip(trajectory: Trajectory, scene: int, shapes: Sequence[Mesh], title: str) -> Clip:
+    given, real = trajectory.batch.scenes[scene], trajectory.valid_obj_mask[scene]
+    # The floor is drawn at z = 0.
     floor, truth = np.array([0, 0, given.floor.height if given.floor else 0]), None
     if given.num_frames > trajectory.warmup_frames:
         shown = slice(trajectory.num_frames)
         truth = Track(TRUTH, given.positions[shown] - floor, given.quaternions[shown])
-    clip = Clip(
-        title=str(title),
+    return Clip(
+        title=title,
         shapes=tuple(shapes),
         prediction=Track(MODEL, trajectory.positions[scene][:, real] - floor, trajectory.quaternions[scene][:, real]),
         truth=truth,
         warmup_frames=trajectory.warmup_frames,
         seconds_per_frame=given.time_step,
     )
-    write_page(path, clip, layout)
 
 
 def check_scene_number(scene: int, count: int) -> None:
     if not (isinstance(scene, numbers.Integral) and 0 <= scene < count):
         raise InputError(f"there is no scene {scene!r} to show. The scenes are numbered 0 to {count - 1}.")
+
+
+def _surface(body: Body) -> Mesh:
+    """The hulls of its convex parts, or of its points if they are convex. A hull would hide any other shape."""
+    try:
+        if len(body.solid.parts) > 1:
+            return joined([Mesh(part, ConvexHull(part, qhull_options="QJ").simplices) for part in body.solid.parts])
+        hull = ConvexHull(body.shape)
+    except QhullError:  # It is flat.
+        return Mesh(body.shape)
+    inner = np.delete(body.shape, hull.vertices, axis=0)
+    tolerance = _CONVEX_DEPTH * np.ptp(body.shape, axis=0).max()
+    sample = inner[:: 1 + len(inner) // 256]
+    depths = -(sample @ hull.equations[:, :3].T + hull.equations[:, 3]).max(axis=1)
+    return Mesh(body.shape, hull.simplices) if (depths <= tolerance).all() else Mesh(body.shape)
 
 
 def _shape(body: Body, mesh: PathLike | Mesh | None) -> Mesh:
