@@ -98,8 +98,10 @@ def write_comparison_plot(blocks: Sequence[Block], names: Sequence[str], stem: P
     columns = max(1, 110 // (longest + 6))
     legend_lines = sum(name.count("\n") + 1 for name, _ in keys) / columns
     figure = Figure(figsize=(_WIDTH, 2.45 * len(blocks) + 0.2 * legend_lines + 0.2), layout="constrained")
-    for part, block, row in zip(figure.subfigures(len(blocks), squeeze=False).flat, blocks, rows, strict=True):
-        part.suptitle(_plain(f"Stride {block.stride}: {block.title}", width=115), fontsize=9, fontweight="bold")
+    parts = figure.subfigures(len(blocks), squeeze=False).flat
+    for index, (part, block, row) in enumerate(zip(parts, blocks, rows, strict=True)):
+        scenes = "" if index and block.title == blocks[index - 1].title else f": {block.title}"
+        part.suptitle(_plain(f"Stride {block.stride}{scenes}", width=105), fontsize=9, fontweight="bold")
         panels = dict(zip(_PANELS, part.subplots(1, len(_PANELS)), strict=True))
         _draw(panels, row, block.first.frame_rate)
     _add_legend(figure, keys, "outside lower center", columns=columns)
@@ -169,7 +171,7 @@ def _add_legend(figure: Figure, keys: Sequence[tuple[str, Artist]], place: str, 
 
 def _plain(text: str, *, width: int, lines: int | None = None) -> str:
     """Wrapped, and with what no configured font can draw spelt out, since one empty box looks like another."""
-    fonts = [get_font(findfont(FontProperties([family]))) for family in matplotlib.rcParams["font.family"]]
+    fonts = [get_font(findfont(FontProperties(family=[family]))) for family in matplotlib.rcParams["font.family"]]
     drawn = (c if any(font.get_char_index(ord(c)) for font in fonts) else ascii(c)[1:-1] for c in printable(text))
     return textwrap.fill("".join(drawn), width, max_lines=lines, placeholder=" ...")
 

@@ -1,9 +1,12 @@
-"""`write_viewer` and `predict --viewer`, on the demo's scene."""
+"""`write_viewer` and `predict`'s page, still and video, on the demo's scene."""
 
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import trimesh
+from PIL import Image
 
 import rigidformer_jax as rf
 from rigidformer_jax.cli.main import main
@@ -11,6 +14,9 @@ from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.data.manifest import Origin
 from rigidformer_jax.demo.scenes import recorded_scene
 from rigidformer_jax.geometry.mesh import format_obj
+from rigidformer_jax.scene.body import make_body
+from rigidformer_jax.viewing.pictures import Pictures
+from rigidformer_jax.viewing.rollouts import _surface, solid_clip
 from tests.viewing.clips import assert_plays, kinds
 
 RECORDING, MESHES, _ = recorded_scene()
@@ -63,6 +69,27 @@ def test_predict_writes_the_page(predict):
         assert_plays(Path("page.html"), "prediction", prediction["positions"][0, :, 0])
 
 
+def test_predict_writes_a_still_and_a_video(predict, weights):
+    ffmpeg = pytest.importorskip("imageio_ffmpeg")
+    assert predict("--still a.png --still-frame 6 --video a.mp4 --viewer-scene 0") == 0
+    clip = solid_clip(rf.rollout(rf.load(weights), window(4), num_frames=8), 0)
+    assert all(len(shape.faces) for shape in clip.shapes)
+    np.testing.assert_array_equal(Image.open("a.png"), Pictures(clip).draw(6))
+    assert ffmpeg.count_frames_and_secs("a.mp4")[0] == 8
+
+
+def test_points_get_a_surface_only_where_it_hides_no_shape():
+    def area(points, parts=None):
+        shape = _surface(make_body(np.array(points)[None], (1, 0.5, 0.5), parts=parts))
+        return trimesh.Trimesh(shape.vertices, shape.faces).area if len(shape.faces) else None
+
+    cube = trimesh.creation.box().vertices
+    assert area(trimesh.creation.box().subdivide().vertices) == pytest.approx(6)
+    assert area([*cube, *(cube + 3)], np.repeat([0, 1], 8)) == pytest.approx(12)
+    assert area(trimesh.creation.torus(1, 0.3).vertices) is None
+    assert area(cube[cube[:, 2] > 0]) is None
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -70,9 +97,18 @@ def test_predict_writes_the_page(predict):
         ("--viewer out.npz", "two separate files"),
         ("--viewer page.html --viewer-scene 1", "no scene 1"),
         ("--viewer-scene 0", "needs --viewer"),
+        ("--still a.png --viewer-scene 1", "no scene 1"),
+        ("--still a.png --still-frame 8", "frames 0 to 7"),
+        ("--still-frame 0", "needs --still"),
+        ("--still a.jpg", "must end in .png"),
+        ("--video scene.npz", "already exists"),
+        ("--still a.png --viewer a.png/page.html", "two separate files"),
+        ("--video a.mp4", "imageio-ffmpeg"),
     ],
 )
-def test_predict_writes_both_files_or_neither(predict, flags, cause, capsys):
+def test_predict_writes_all_files_or_none(predict, flags, cause, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "imageio_ffmpeg", None)
+    monkeypatch.delattr("rigidformer_jax.dynamics.rollout.run_chunks")
     assert predict(flags) == 1
     assert cause in capsys.readouterr().err
     assert [path.name for path in Path().iterdir()] == ["scene.npz"]

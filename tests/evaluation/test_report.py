@@ -53,8 +53,10 @@ def test_free_flight_on_the_benchmark(reference_data, tmp_path, monkeypatch, cap
         cell = summary["metrics"]["1"][frame]
         assert (round(cell["position_rmse"], 4), round(cell["rotation_rmse_deg"], 3)) == expected
     assert summary["truth"]["1"]["100"]["penetration_depth"] < 1e-3 < cell["penetration_depth"]
-    row = next(line for line in capsys.readouterr().out.splitlines() if "0.3303 / 17.69" in line)
-    assert "0.145 / 17.57" in row
+    lines = capsys.readouterr().out.splitlines()
+    row = next(index for index, line in enumerate(lines) if "0.3303 / 17.69" in line)
+    assert "0.145 / 17.57" in lines[row]
+    assert f"±{cell['position_rmse_ci95_high'] - cell['position_rmse']:.4f} /" in lines[row + 1]
 
 
 def test_a_models_report(small_model, tmp_path, capsys):
@@ -62,7 +64,7 @@ def test_a_models_report(small_model, tmp_path, capsys):
     write_dataset(tmp_path / "data", scenes={"test": [dataclasses.replace(falling(1), name=name)]})
     model = dataclasses.replace(small_model, strides=(1, 7, 10), source=source)
     save_weights(model, "model.safetensors")
-    assert command("model.safetensors") == 0
+    assert command("model.safetensors", more=["--label", name]) == 0
 
     summary, rows = read(tmp_path / "report")
     assert {stride: list(cells) for stride, cells in summary["metrics"].items()} == {"1": ["25", "39"], "7": ["35"]}
@@ -72,6 +74,9 @@ def test_a_models_report(small_model, tmp_path, capsys):
     assert [(row["scene"], row["stride"], row["frame"]) for row in rows][-1] == (name, "7", "35")
     assert float(rows[-1]["rotation_mae_deg"]) == summary["metrics"]["7"]["35"]["rotation_mae_deg"]
     assert (tmp_path / "report/errors.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "report/errors.pdf").read_bytes().startswith(b"%PDF")
+    assert summary["label"] == name
+    assert summary["metrics"]["1"]["39"]["position_rmse_ci95_high"] is None  # There is one scene.
     printed = capsys.readouterr().out
     assert "[/red] $\\oops{$ \\x1b[2J" in printed
     assert "Stride 10 leaves out 1 of 1 scenes" in printed
@@ -152,6 +157,7 @@ def test_nothing_is_overwritten_and_no_work_is_done(tmp_path, monkeypatch, capsy
         ({}, {"data": "absent"}, "holds no dataset"),
         ({}, {"split": "validation"}, "no 'validation' split"),
         ({}, {"more": ["--dataset", "movi_b"]}, "does not hold movi_b"),
+        ({}, {"more": ["--label", " "]}, "it must be some text"),
         ({}, {"out": "model.safetensors/report"}, "model.safetensors"),
         ({"frame_rate": 60.0}, {}, "240 Hz, but the weights are for 60 Hz"),
         ({"strides": (20,)}, {}, "no scene has the 41 frames"),

@@ -13,16 +13,25 @@ from tests.viewing.clips import kinds, messages, small_clip, where
 
 TITLE = "</title></script><b id='bold'>é & 箱</b>"
 TIME = "Number(document.querySelector('[role=slider]')?.getAttribute('aria-valuenow') ?? NaN)"
+FRAME = "document.getElementById('frame').textContent"
 BOX = "document.querySelector('{}')?.getBoundingClientRect().toJSON()"
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on the PATH")
 def test_the_page_in_a_browser(tmp_path):
     path = tmp_path / "rollout.html"
-    write_page(path, small_clip(TITLE, frames=120, true_frames=120))
+    write_page(path, dataclasses.replace(small_clip(TITLE, frames=120, true_frames=120), frame_step=5))
     with open_tab(shutil.which("chromium"), tmp_path / "profile") as tab:
         tab.call("Page.navigate", url=path.as_uri())
         wait_for(lambda: tab.evaluate(f"{TIME} > 0"))  # It plays by itself.
+
+        def frame():
+            time, shown = tab.evaluate(f"[{TIME}, {FRAME}]")
+            assert shown == f"frame {5 * min(int(12 * time + 1e-9), 119)} of 595"
+            return int(shown.split()[1])
+
+        first = frame()
+        wait_for(lambda: frame() != first)
 
         notice = wait_for(lambda: tab.evaluate(BOX.format(".mantine-Notification-root")))
         assert notice["top"] > max(tab.evaluate(BOX.format("#caption"))["bottom"], HEIGHT / 2)
@@ -37,6 +46,7 @@ def test_the_page_in_a_browser(tmp_path):
         def scrub(share):
             tab.click(".mantine-Slider-track", share)
             wait_for(lambda: abs(tab.evaluate(TIME) - 10 * share) < 0.3)
+            assert abs(frame() - 600 * share) < 25
 
         scrub(0.97)
         wait_for(lambda: (found := cubes()) and found[0][0] > found[1][0] + 20)  # The truth, on the left, has fallen.
@@ -69,6 +79,7 @@ def test_a_long_clip_is_thinned_and_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(page, "_MOST_POSES", 20)
     write_page(tmp_path / "page.html", small_clip(frames=13, true_frames=13))
     assert "One frame in 3 is shown" in (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert "(time * 4.0 + 1e-9) * 3, 12)" in (tmp_path / "page.html").read_text(encoding="utf-8")
     assert sorted({round(12 * time) for time, _ in messages(tmp_path / "page.html")}) == [0, 3, 6, 9, 12]
 
 
