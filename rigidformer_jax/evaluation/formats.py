@@ -68,11 +68,16 @@ def check_label(label: str | None) -> None:
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """None becomes an empty cell. Users' text must have passed through `csv_text`."""
+    """Users' text must have passed through `csv_text`."""
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(header)
         writer.writerows(rows)
+
+
+def csv_numbers(values: np.ndarray) -> list[Any]:
+    """NaN becomes None, which is written as an empty cell."""
+    return np.where(np.isnan(values), np.array(None), values).tolist()
 
 
 def csv_text(name: str) -> str:
@@ -86,7 +91,7 @@ def write_curves(curves: Curves, path: Path) -> None:
         (metric, stride, *row)
         for stride, by_metric in curves.items()
         for metric, curve in by_metric.items()
-        for row in zip(*(np.where(np.isnan(each), np.array(None), each).tolist() for each in curve), strict=True)
+        for row in zip(*map(csv_numbers, curve), strict=True)
     )
     write_csv(path, ["metric", "stride", *Curve._fields], rows)
 

@@ -13,6 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
+from matplotlib.patheffects import Normal
+from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from rigidformer_jax.evaluation.curves import Curve, Curves
@@ -41,7 +43,6 @@ _STYLE = {
     "legend.frameon": False,
     "lines.linewidth": 1.3,
     "lines.markersize": 3,
-    "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
     "text.parse_math": False,  # Users' names are plain text.
     "text.usetex": False,
 }
@@ -178,4 +179,7 @@ def _plain(text: str, *, width: int, lines: int | None = None) -> str:
 
 def _save(figure: Figure, stem: Path, *, dpi: int) -> None:
     figure.savefig(stem.with_suffix(".png"), dpi=dpi)
+    # Letters become outlines. Publishers refuse the default Type 3 fonts, and embedding TrueType takes twice as long.
+    for text in figure.findobj(Text):
+        text.set_path_effects([Normal()])
     figure.savefig(stem.with_suffix(".pdf"), metadata={"CreationDate": None})

@@ -4,11 +4,12 @@ import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.evaluation import protocol
-from rigidformer_jax.evaluation.curves import or_none
-from rigidformer_jax.evaluation.formats import Summary, check_label, csv_text, write_csv, write_curves
+from rigidformer_jax.evaluation.formats import Summary, check_label, csv_numbers, csv_text, write_csv, write_curves
 from rigidformer_jax.evaluation.protocol import EvalCase, PoseSequence
 from rigidformer_jax.evaluation.scores import Scorer, Scores
 from rigidformer_jax.evaluation.summary import caveats, summarise
@@ -85,11 +86,10 @@ def write_scenes(results: Sequence[Scores], path: Path) -> None:
     """A CSV file with a row for each scene, stride and scored frame."""
     rows = []
     for scores in results:
-        case, columns, frames = scores.case, scores.columns.values(), scores.case.scored_frames
-        for scene, recording in enumerate(case.recordings):
-            name = csv_text(recording.name)
-            for frame in frames:
-                if (step := frame // case.stride) <= case.last_steps[scene]:
-                    values = (or_none(column[step, scene]) for column in columns)
-                    rows.append([name, recording.num_bodies, case.stride, frame, *values])
+        case, frames = scores.case, np.array(scores.case.scored_frames)
+        table = np.stack([column[frames // case.stride].T for column in scores.columns.values()], axis=-1)
+        for recording, last, own in zip(case.recordings, case.last_steps, csv_numbers(table), strict=True):
+            about = csv_text(recording.name), recording.num_bodies, case.stride
+            reached = frames[frames <= last * case.stride].tolist()
+            rows += [(*about, frame, *values) for frame, values in zip(reached, own, strict=False)]
     write_csv(path, ["scene", "bodies", "stride", "frame", *results[0].columns], rows)

@@ -149,6 +149,7 @@ def latex_table(blocks: Sequence[Block]) -> str:
 
     lines = [
         rf"% Needs \usepackage{{booktabs}}. {_MEANS.replace('±', '+-')}",
+        r"{\small\setlength{\tabcolsep}{4pt}%",
         rf"\begin{{tabular}}{{l{'r' * (width - 1)}}}",
     ]
     for title, own in _by_title(blocks):
@@ -160,4 +161,4 @@ def latex_table(blocks: Sequence[Block]) -> str:
             for heading, rows in block.sections():
                 lines.append(rf"\multicolumn{{{width}}}{{l}}{{\emph{{{heading}}}}} \\")
                 lines += [rf"\quad {line(row)}" for row in rows]
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", ""])
