@@ -155,7 +155,7 @@ def _key(number: int) -> Artist:
 
 
 def _statistics_keys(series: Sequence[_Series]) -> list[tuple[str, Artist]]:
-    if all(each.curves["position_rmse"].scenes.max() < 2 for each in series):
+    if all(each.curves["position_rmse"].scenes.max(initial=0) < 2 for each in series):
         return []
     return [
         ("middle half of scenes", Patch(color=_GREY, alpha=0.2, linewidth=0)),
