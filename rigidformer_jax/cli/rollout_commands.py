@@ -26,6 +26,7 @@ def _add_weights(parser: argparse.ArgumentParser, *, names: str = "name, such as
     described = f".safetensors or .pth file, run folder, or {names} (default: compact)"
     parser.add_argument("--weights", default="compact", help=described)
     parser.add_argument("--precision", choices=("highest", "high", "bfloat16"), default="high")
+    parser.add_argument("--network", metavar="MODULE:NAME", help="the class, for weights of a network of your own")
 
 
 def _check_needs(args: argparse.Namespace, needed: Sequence[str], *flags: str) -> None:
@@ -93,7 +94,7 @@ def _predict(args: argparse.Namespace, paths: Mapping[str, Path]) -> tuple[int, 
             from rigidformer_jax.viewing.rollouts import check_scene_number, solid_clip, write_viewer
 
             check_scene_number(shown, len(batch.scenes))
-    model = load(args.weights, precision=args.precision)
+    model = load(args.weights, precision=args.precision, network=args.network)
     with naming(args.scene):
         trajectory = rollout(model, batch, args.frames)
     about = {
@@ -145,7 +146,7 @@ def run_evaluate(args: argparse.Namespace) -> None:
     refuse_existing(args.out)
     # The data comes first, since the weights may be a long download.
     dataset = open_dataset(args.data, args.dataset, split=args.split)
-    model = None if args.weights == FREE_FLIGHT else load(args.weights, precision=args.precision)
+    model = None if args.weights == FREE_FLIGHT else load(args.weights, precision=args.precision, network=args.network)
     show = None
     if args.viewer or args.still or args.video:
         from rigidformer_jax.viewing.evaluations import scene_writer
@@ -216,7 +217,7 @@ def run_demo(args: argparse.Namespace) -> None:
     engines = engines_for(args.engine)
     scene = _demo_scene(args, has_engine=bool(engines))
     with on_device(args.device, engines):
-        model = load(args.weights, precision=args.precision)
+        model = load(args.weights, precision=args.precision, network=args.network)
         check_comparison(model, scene, engines, frames=args.frames, stride=args.stride)
         with atomic(out) as folder:
             folder.mkdir()
