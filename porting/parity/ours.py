@@ -15,7 +15,7 @@ from porting.stages import GivenWindows, padded_points, teacher_forced
 from rigidformer_jax import presets
 from rigidformer_jax.dynamics.rollout import by_scene, run_chunks
 from rigidformer_jax.dynamics.trajectory import Trajectory
-from rigidformer_jax.networks.model import fold, settings_of
+from rigidformer_jax.networks.model import Flat, fold, settings_of
 from rigidformer_jax.networks.network import Mode, Prediction
 from rigidformer_jax.networks.rigidformer.network import Context, RigidFormer
 from rigidformer_jax.networks.rigidformer.points import Points, point_inputs
@@ -49,7 +49,7 @@ class _Watched(RigidFormer):
 def _rollout(network: RigidFormer, batch: Batch) -> tuple[Arrays, Choices]:
     warmup = min(WARMUP_FRAMES, batch.scenes[0].num_frames)
     world, state, placement = pack(batch.scenes, Points, slice(warmup - 2, warmup))
-    folded = fold(_Watched.of(network.config, network.tensors()), "highest")
+    folded = fold(Flat.of(_Watched.of(network.config, network.tensors())), "highest")
     _Watched.seen.clear()
     path = run_chunks(folded, world, state, steps=ROLLOUT_STEPS, precision="highest")
     jax.effects_barrier()

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
-from jaxtyping import Array
 from numpy.typing import ArrayLike
 
 from rigidformer_jax.backend import Precision, resolve, rollout_options
@@ -14,8 +13,7 @@ from rigidformer_jax.dynamics.advance import unroll
 from rigidformer_jax.dynamics.step import check_control, check_starts
 from rigidformer_jax.dynamics.trajectory import Path, Trajectory
 from rigidformer_jax.errors import InputError, naming
-from rigidformer_jax.networks.model import Model
-from rigidformer_jax.networks.network import Network
+from rigidformer_jax.networks.model import Flat, Model
 from rigidformer_jax.scene.batch import Batch, as_batch
 from rigidformer_jax.scene.checks import MAX_ARRAY_BYTES, MAX_FRAMES, check_limit
 from rigidformer_jax.scene.scene import Scene
@@ -77,30 +75,22 @@ def rollout(
     return Trajectory(batch, warmup_frames, [paths[index] for index in range(len(paths))])
 
 
-def _chunk(
-    weights: list[Array],
-    world: PackedWorld,
-    state: PackedState,
-    structure: jax.tree_util.PyTreeDef,
-    precision: Precision,
-) -> tuple[PackedState, tuple[Array, ...]]:
-    """The network comes flattened, which makes a call much cheaper."""
-    state, steps = unroll(structure.unflatten(weights), world, state, steps=CHUNK, precision=precision)
+def _chunk(network: Flat, world: PackedWorld, state: PackedState, precision: Precision) -> tuple[PackedState, tuple]:
+    state, steps = unroll(network.unflatten(), world, state, steps=CHUNK, precision=precision)
     return state, (steps.state.centres, steps.state.quaternions, steps.prediction.acceleration)
 
 
 @functools.cache
 def _compiled_chunk(**options: bool | str) -> jax.stages.Wrapped:
-    return jax.jit(_chunk, static_argnums=(3, 4), compiler_options=options)
+    return jax.jit(_chunk, static_argnums=3, compiler_options=options)
 
 
-def run_chunks(network: Network, world: PackedWorld, state: PackedState, *, steps: int, precision: Precision) -> Path:
-    weights, structure = jax.tree.flatten(network)
+def run_chunks(network: Flat, world: PackedWorld, state: PackedState, *, steps: int, precision: Precision) -> Path:
     world, state = jax.device_put((world, state))
     chunk = _compiled_chunk(**rollout_options(precision, bodies=len(world.mass)))
     chunks = []
     for _ in range(-(-steps // CHUNK)):
-        state, arrays = chunk(weights, world, state, structure, precision)
+        state, arrays = chunk(network, world, state, precision)
         for array in arrays:
             array.copy_to_host_async()
         chunks.append(arrays)

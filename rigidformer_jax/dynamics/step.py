@@ -4,7 +4,6 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.extend.core
@@ -14,8 +13,8 @@ import numpy as np
 from rigidformer_jax.backend import Precision, kernel_form, resolve
 from rigidformer_jax.dynamics.advance import advance
 from rigidformer_jax.errors import InputError, naming
-from rigidformer_jax.networks.model import Model, fold
-from rigidformer_jax.networks.network import Mode, Network
+from rigidformer_jax.networks.model import Flat, Model, fold
+from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.scene.batch import Batch, as_batch
 from rigidformer_jax.scene.environment import GRAVITY_TOLERANCE
 from rigidformer_jax.scene.scene import Scene
@@ -116,31 +115,34 @@ def step(model: Model, world: World, state: State, control: Control | None = Non
         model.check_timing(stride, world.made_for.frame_rate)
     check_control(control)
     world.check(state)
-    if mode := model.mode:
-        return jax.checkpoint(lambda state: _advance(mode, None, (model.network, world, state)))(state)
-    return _step(resolve(model.precision), _prepared(model, world), (model.network, world, state))
+    network, precision = Flat.of(model.network), resolve(model.precision)
+    if model.mode:
+        return _advance(model.mode.fork(), None, (network, world, state))
+    prepared = _prepared(model, network, world)
+    is_narrow = prepared and any(kernel.dtype == jnp.bfloat16 for kernel in prepared[0].leaves)
+    return (_step_with_exact_derivatives if is_narrow else _step)(precision, prepared, (network, world, state))
 
 
-Prepared = tuple[Network, Any]  # a folded network, and its context
-Inputs = tuple[Network, World, State]
+Prepared = tuple[Flat, object]  # a folded network, and its context
+Inputs = tuple[Flat, World, State]
 
 
-def _prepared(model: Model, world: World) -> Prepared | None:
+def _prepared(model: Model, network: Flat, world: World) -> Prepared | None:
     """What every step of a loop would compute alike. XLA does not move that out of loops, so this does.
 
     It is computed where its inputs were made, outside the loop. None means that the weights were made right here, so
     that folding them would serve this step alone.
     """
     precision, layout, shapes = resolve(model.precision), world.packing.world.layout, world.packing.world.shapes
-    if (outside := _where_made(model.network)) is None:
+    if (outside := _where_made(network)) is None:
         return None
     with outside:
-        if is_traced(model.network):
-            network = _fold(model.network, precision, kernel_form(precision, bodies=layout.scene.size))
+        if is_traced(network):
+            folded = _fold(network, precision, kernel_form(precision, bodies=layout.scene.size))
         else:
-            network = model.folded(bodies=layout.scene.size)
-    with _where_made((network, layout, shapes)) or contextlib.nullcontext():
-        return network, _context(network, layout, shapes, precision)
+            folded = model.folded(bodies=layout.scene.size)
+    with _where_made((folded, layout, shapes)) or contextlib.nullcontext():
+        return folded, _context(folded, layout, shapes, precision)
 
 
 def _where_made(tree: object) -> contextlib.AbstractContextManager | None:
@@ -155,38 +157,34 @@ def _where_made(tree: object) -> contextlib.AbstractContextManager | None:
 _fold = jax.jit(fold, static_argnums=(1, 2))
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _context(network: Network, layout: Layout, shapes: Shapes, precision: Precision) -> Any:
-    return network.context(layout, shapes, Mode(precision))
+@jax.jit(static_argnums=3)
+def _context(network: Flat, layout: Layout, shapes: Shapes, precision: Precision) -> object:
+    return network.unflatten().context(layout, shapes, Mode(precision))
 
 
+# A gradient keeps only the state of each step, and computes the network's activations again.
+@functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=0)
 def _advance(mode: Mode | Precision, prepared: Prepared | None, inputs: Inputs) -> State:
-    network, world, state = inputs
-    packed, mode = world.packed(), mode if isinstance(mode, Mode) else Mode(mode)
-    if prepared is None:
-        network = network.frozen()
-        prepared = network, network.context(packed.layout, packed.shapes, mode)
-    following = advance(prepared[0], packed, prepared[1], world.packing.pack(state).at(None), mode).state
+    (flat, world, state), mode = inputs, mode if isinstance(mode, Mode) else Mode(mode)
+    packed, network = world.packed(), prepared[0].unflatten() if prepared else flat.unflatten().frozen()
+    context = prepared[1] if prepared else network.context(packed.layout, packed.shapes, mode)
+    following = advance(network, packed, context, world.packing.pack(state).at(None), mode).state
     known = jnp.sum((world.gravity - np.array(world.made_for.limits.gravity)) ** 2) <= GRAVITY_TOLERANCE**2
     return world.packing.unpack(jax.tree.map(lambda values: jnp.where(known, values[0], jnp.nan), following))
 
 
-def _advance_jvp(
-    precision: Precision, primals: tuple[Any, Inputs], tangents: tuple[Any, Inputs]
-) -> tuple[State, State]:
-    """Derivatives come from the network as it is defined, since folded kernels may hold only bfloat16."""
+def _unfolded_jvp(precision: Precision, primals: tuple[Prepared, Inputs], tangents: tuple) -> tuple[State, State]:
+    """Derivatives through kernels that were folded into bfloat16 would have only its precision."""
     leaves, structure = jax.tree.flatten(primals[1])
     moving = dict(enumerate(jax.tree.leaves(tangents[1])))
     moving = {index: x for index, x in moving.items() if not isinstance(x, jax.custom_derivatives.SymbolicZero)}
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)
     def of_moving(values: dict[int, jax.Array]) -> State:
-        inputs = jax.tree.unflatten(structure, [values.get(*pair) for pair in enumerate(leaves)])
-        return _advance(precision, None, inputs)
+        return _step(precision, None, jax.tree.unflatten(structure, [values.get(*pair) for pair in enumerate(leaves)]))
 
     return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
 
 
-_differentiable = jax.custom_jvp(_advance, nondiff_argnums=(0,))
-_differentiable.defjvp(_advance_jvp, symbolic_zeros=True)
-_step = jax.jit(_differentiable, static_argnums=0)
+_step = jax.jit(_advance, static_argnums=0)
+_step_with_exact_derivatives = jax.custom_jvp(_step, nondiff_argnums=(0,))
+_step_with_exact_derivatives.defjvp(_unfolded_jvp, symbolic_zeros=True)

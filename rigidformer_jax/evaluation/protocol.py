@@ -122,9 +122,9 @@ def warmup_batches(dataset: Dataset, cases: Sequence[EvalCase]) -> list[Batch]:
         meshes = [dataset.meshes[shape] for shape in recording.shape]
         points = [recording.world_points(body, mesh, frames) for body, mesh in enumerate(meshes)]
         solids = [solid_of_mesh(mesh).scaled(size) for mesh, size in zip(meshes, recording.size, strict=True)]
-        shapes = [size * mesh.vertices for mesh, size in zip(meshes, recording.size, strict=True)]
         positions = recording.positions[frames].astype(np.float64)
         rotations = rotation_matrix(recording.quaternions[frames])
+        shapes = [(xyz[0] - positions[0, i]) @ rotations[0, i] for i, xyz in enumerate(points)]
         physical, at = recording.properties, slice(0, 0)
         for case in held:
             at = slice(at.stop, at.stop + case.warmup)

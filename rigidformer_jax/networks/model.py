@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
-from flax import nnx
+from flax import nnx, struct
 from jaxtyping import Array
 
 from rigidformer_jax.backend import FOLDING_OPTIONS, KernelForm, Precision, kernel_form, resolve
@@ -21,16 +21,30 @@ from rigidformer_jax.networks.rigidformer.network import RigidFormer
 from rigidformer_jax.scene.scene import Scene
 
 
-def fold(network: Network, precision: Precision, form: KernelForm = "plain") -> Network:
+class Flat(struct.PyTreeNode):
+    """A network as a list of arrays, which is much cheaper to pass through JAX's transformations."""
+
+    leaves: list[Array]
+    structure: Any = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, network: Network) -> "Flat":
+        return cls(*jax.tree.flatten(network))
+
+    def unflatten(self) -> Network:
+        return jax.tree.unflatten(self.structure, self.leaves)
+
+
+def fold(flat: Flat, precision: Precision, form: KernelForm = "plain") -> Flat:
     """Merges BatchNorm and adjacent linear layers, and stores kernels in this form."""
-    network = nnx.clone(network)
+    network = flat.unflatten().frozen()
     network.merge_layers()
     for _, layer in nnx.iter_graph(network):
         if type(layer) is Dense:
             layer.kernel.set_value(stored(layer.kernel.get_value(), precision, form))
             if layer.bias is not None:
                 layer.bias.set_value(narrow(layer.bias.get_value(), precision))
-    return network
+    return Flat.of(network)
 
 
 compiled_fold = jax.jit(fold, static_argnums=(1, 2), compiler_options=FOLDING_OPTIONS)
@@ -40,19 +54,17 @@ class Folds:
     """Keeps a network's folded forms for as long as it is not edited."""
 
     def __init__(self) -> None:
-        self._weights: list[jax.Array] = []
-        self._structure: object = jax.tree.structure([])
-        self._forms: dict[tuple[Precision, KernelForm], Network] = {}
+        self._last = Flat(*jax.tree.flatten(None))
+        self._forms: dict[tuple[Precision, KernelForm], Flat] = {}
 
-    def of(self, network: Network, precision: Precision, form: KernelForm) -> Network:
-        weights, structure = jax.tree.flatten(network)
+    def of(self, flat: Flat, precision: Precision, form: KernelForm) -> Flat:
         # An edit replaces a JAX array, but can change a NumPy array in place and leave no sign.
-        if not all(isinstance(weight, jax.Array) for weight in weights):
-            return compiled_fold(network, precision, form)
-        if structure != self._structure or not all(map(operator.is_, weights, self._weights)):
-            self._weights, self._structure, self._forms = weights, structure, {}
+        if not all(isinstance(weight, jax.Array) for weight in flat.leaves):
+            return compiled_fold(flat, precision, form)
+        if flat.structure != self._last.structure or not all(map(operator.is_, flat.leaves, self._last.leaves)):
+            self._last, self._forms = flat, {}
         if (precision, form) not in self._forms:
-            self._forms[precision, form] = compiled_fold(network, precision, form)
+            self._forms[precision, form] = compiled_fold(flat, precision, form)
         return self._forms[precision, form]
 
 
@@ -172,10 +184,10 @@ class Model:
     def _folds(self) -> Folds:
         return Folds()
 
-    def folded(self, *, bodies: int) -> Network:
+    def folded(self, *, bodies: int) -> Flat:
         """The network, as it is now, in its fastest form for steps of this many bodies."""
         precision = resolve(self.precision)
-        return self._folds.of(self.network, precision, kernel_form(precision, bodies=bodies))
+        return self._folds.of(Flat.of(self.network), precision, kernel_form(precision, bodies=bodies))
 
     def trainable(self) -> "Model":
         """True for each parameter, and False for statistics and constants: a `mask` for optax's weight decay."""

@@ -37,6 +37,11 @@ class Mode:
             self.stages[name] = value
         return value
 
+    def fork(self) -> "Mode":
+        """For a further pass, with other dropout masks."""
+        self.draws += 1000
+        return dataclasses.replace(self)
+
     def sum_over_devices(self, x: Array) -> Array:
         return x if self.device_axis is None else jax.lax.psum(x, self.device_axis)
 

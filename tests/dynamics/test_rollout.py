@@ -7,11 +7,11 @@ from scipy.spatial.distance import pdist
 from scipy.spatial.transform import Rotation
 
 import rigidformer_jax as rf
+from porting.stages import GivenWindows
 from rigidformer_jax.dynamics import rollout as rollout_module
 from rigidformer_jax.dynamics.rollout import CHUNK, _compiled_chunk
-from rigidformer_jax.networks.rigidformer.points import Points, point_inputs
+from rigidformer_jax.networks.rigidformer.points import point_inputs
 from rigidformer_jax.scene.batch import as_batch
-from rigidformer_jax.world.packed import pack
 from tests import golden
 from tests.models import converted
 from tests.scenes import MATERIAL, tumbling
@@ -107,9 +107,9 @@ def test_poses_carry_the_points(model, paths):
 
 def test_one_body_alone_sees_only_the_floor(paths):
     # Higher than the body is wide, so that its own points and the padding at the origin are wrong answers.
-    scene = rf.Scene.from_points([paths[0] + [0, 0, 2]], **MATERIAL)
-    world, state, placement = pack([scene], Points, slice(-2, None))
-    (to_obstacle,), *_, positions = jax.jit(point_inputs)(world, state)
+    scene = rf.Scene.from_points([np.float32(paths[0] + [0, 0, 2])], **MATERIAL)
+    (world, states), placement = GivenWindows.of(as_batch(scene.cut(slice(3))))
+    (to_obstacle,), *_, positions = jax.jit(point_inputs)(world, states.at(slice(1)))
     tiles = world.shapes.tiles.of_body[placement.slot[0]]
     np.testing.assert_array_equal(to_obstacle[tiles], positions[0, tiles] * np.array([0, 0, -1]))
 

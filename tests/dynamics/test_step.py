@@ -111,6 +111,22 @@ def test_forward_and_reverse_derivatives_agree_and_reach_the_world_the_state_and
     np.testing.assert_allclose(slope, sum(squares), rtol=1e-3)
 
 
+def test_derivatives_do_not_go_through_kernels_that_were_folded_into_bfloat16():
+    model = dataclasses.replace(converted(), precision="bfloat16")
+    world, state = rf.reset(model, scene())
+
+    def outcome(model, state):
+        return chained(model, world, state).velocities[0, 1, 0]
+
+    # Where the weights are made in the same trace as the step, they are never folded.
+    unfolded = jax.jit(jax.grad(lambda state, model: jax.jit(rf.step)(model, world, state).velocities[1, 0]))(
+        state, model
+    )
+    folded = jax.jit(jax.grad(lambda state, model: outcome(model, state)))(state, model)
+    assert np.abs(unfolded.positions).max() > 0
+    np.testing.assert_allclose(folded.positions, unfolded.positions, atol=1e-5 * np.abs(unfolded.positions).max())
+
+
 def test_a_loop_folds_the_weights_once_and_not_in_every_step():
     (loop,) = (
         eqn

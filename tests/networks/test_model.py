@@ -40,9 +40,9 @@ def update_state(network):
 @pytest.mark.parametrize("edit", [add_in_place, replace_layer, update_state])
 def test_rollouts_get_the_weights_of_an_edited_network(edit, kind):
     model = jax.tree.map(kind, converted())
-    before = np.array(model.folded(bodies=2).predictor.out.offset)
+    before = np.array(model.folded(bodies=2).unflatten().predictor.out.offset)
     edit(model.network)
-    np.testing.assert_array_equal(model.folded(bodies=2).predictor.out.offset, before + 1)
+    np.testing.assert_array_equal(model.folded(bodies=2).unflatten().predictor.out.offset, before + 1)
 
 
 def test_unchanged_weights_are_folded_once():

@@ -7,7 +7,7 @@ from flax import nnx
 
 import rigidformer_jax as rf
 from porting.stages import teacher_forced
-from rigidformer_jax.networks.model import compiled_fold
+from rigidformer_jax.networks.model import Flat, compiled_fold
 from rigidformer_jax.scene.batch import as_batch
 from rigidformer_jax.world.capacity import Capacity
 from tests import golden
@@ -84,7 +84,7 @@ def test_the_full_network_has_only_the_live_parameters():
     ("precision", "form", "tolerance"), [("high", "plain", 2e-7), ("high", "split", 2e-7), ("bfloat16", "plain", 1e-4)]
 )
 def test_faster_precisions_on_a_gpu(precision, form, tolerance):
-    network, errors = compiled_fold(converted("full").network, precision, form), []
+    network, errors = compiled_fold(Flat.of(converted("full").network), precision, form).unflatten(), []
     for case in golden.CASES:
         stages = teacher_forced(network, golden.case("inputs", case), precision, ROOMY)
         errors.append(np.abs(stages["accel"] - golden.case("expected_full", case)["accel"]).max())

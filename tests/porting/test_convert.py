@@ -17,7 +17,6 @@ from rigidformer_jax.cli.main import main
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import sha256
 from rigidformer_jax.networks.model import Model
-from rigidformer_jax.networks.network import Network
 from rigidformer_jax.networks.rigidformer.config import NetworkConfig
 from rigidformer_jax.networks.rigidformer.network import RigidFormer
 from rigidformer_jax.networks.weights import save
@@ -61,11 +60,8 @@ def test_the_way_back_has_every_key_and_the_live_values(content, save, tmp_path)
 
 
 def test_another_kind_of_network_has_no_torch_form():
-    class Other(Network):
-        kind = "other"
-
-    with pytest.raises(InputError, match="other network, and only the released one"):
-        as_checkpoint(Model(Other(None), (1,), 240.0, "a test"))
+    with pytest.raises(InputError, match="compact network, and only the released one"):
+        as_checkpoint(rf.load("compact"))
 
 
 def test_failures_leave_the_folder_as_it_was(content, save, tmp_path, monkeypatch, capsys):
@@ -157,7 +153,7 @@ def test_a_conversion_that_was_cached_without_its_view_is_not_used(content, save
     monkeypatch.setenv("RIGIDFORMER_CACHE", str(tmp_path))
     content["config"]["data"]["partial_view"] = {"enable": True}
     path = save(content)
-    save(converted(), tmp_path / "converted" / f"{sha256(path)}-only-v1.safetensors")
+    rf.save(converted(), tmp_path / "converted" / f"{sha256(path)}-only-v1.safetensors")
     assert rf.load(path).view == "seen"
 
 
@@ -168,7 +164,7 @@ def test_a_name_is_a_source(tmp_path):
 
 @pytest.mark.parametrize(("flags", "kind", "name"), [([], "ema", "a.pth"), (["--weights=raw"], "raw", "a.safetensors")])
 def test_a_run_folder_is_a_source(tmp_path, monkeypatch, flags, kind, name):
-    def read_model(path, weights):
+    def read_model(path, weights, network):
         return dataclasses.replace(converted(), source=f"{weights} of {path.name}")
 
     monkeypatch.setattr("rigidformer_jax.training.run_folder.read_model", read_model)
