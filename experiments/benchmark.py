@@ -6,7 +6,6 @@
 """
 
 import argparse
-import itertools
 import json
 import os
 import tempfile
@@ -16,7 +15,7 @@ from pathlib import Path
 
 from experiments.speed import ours, waiting
 from experiments.speed.turns import Job, run_jobs
-from experiments.speed.workloads import GROWTH, TABLE, UPDATES, Workload, write_weights
+from experiments.speed.workloads import GROWTH, SCANS, TABLE, UPDATES, Workload, write_weights
 from rigidformer_jax import presets
 from rigidformer_jax.backend import Precision
 from rigidformer_jax.files import atomic, cache_dir
@@ -41,8 +40,8 @@ def _steps(
 def _our_jobs(sections: list[str], preset: str, data: Path, weights: Path) -> Iterator[Job]:
     for workload in TABLE if "steps" in sections else ():
         yield from _steps(workload, ("high", "bfloat16"), 400, data, weights)
-    for workload, source in itertools.product(TABLE[:4:2], (weights, "compact")) if "scans" in sections else ():
-        yield Job(f"scan, {workload}, {Path(source).stem}", partial(ours.scan_time, workload, data, source, 400))
+    for workload in SCANS if "scans" in sections else ():
+        yield Job(f"scan, {workload}", partial(ours.scan_time, workload, data, weights, 400))
     for grid in GROWTH if "growth" in sections else ():
         yield from _steps(grid, ("bfloat16",), 48, data, weights)
     for dataset, windows in UPDATES.items() if "updates" in sections else ():

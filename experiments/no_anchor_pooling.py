@@ -1,4 +1,4 @@
-"""An ablation: the fast recipe without Anchor-Vertex Pooling. docs/extending.md has the result.
+"""An ablation: the fast recipe without Anchor-Vertex Pooling. docs/extending.md has the commands.
 
 rigidformer-jax train --config experiments/no_anchor_pooling.py --config.data.dir=data
 """

@@ -52,11 +52,11 @@ def kernel_form(precision: Precision, *, bodies: int) -> KernelForm:
     return "transposed" if precision == "highest" and jax.default_backend() == "cpu" else "plain"
 
 
-def rollout_options(precision: Precision, *, bodies: int) -> CompilerOptions:
+def rollout_options(precision: Precision, *, bodies: int, tuned: bool) -> CompilerOptions:
     if not _on_gpu():
         return {}
-    if bodies > _FEW_BODIES:
-        return {_TRITON: precision == "high"}
+    if bodies > _FEW_BODIES or not tuned:
+        return {_TRITON: tuned and precision == "high"}
     # These kernels are too small to fill the card, so those that do not depend on each other run side by side.
     return {_TRITON: precision != "highest", "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 

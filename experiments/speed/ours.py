@@ -57,7 +57,7 @@ def step_time(
     return result | {"ms": 1e3 * seconds / steps, "steps": steps} | _memory()
 
 
-def scan_time(workload: Workload, data: Path, weights: Path | str, steps: int, turn: Turn) -> Result:
+def scan_time(workload: Workload, data: Path, weights: Path, steps: int, turn: Turn) -> Result:
     """A user's own `lax.scan` over `rf.step`, from checked scenes to states on the host, beside `rf.rollout`."""
     model, scenes = rf.load(weights), workload.scenes(data)
 

@@ -62,5 +62,6 @@ class Grid:
 Workload = Movi | Grid
 
 TABLE = (Movi("movi_a", "movi_72"), Movi("movi_b", "movi_40"), Movi("movi_a"), Movi("movi_b"), Grid(216, 64))
+SCANS = (Grid(7, 64), Grid(216, 64))
 GROWTH = (*(Grid(bodies, 64) for bodies in (10, 100, 1000, 2000)), Grid(10, 1000), Grid(10, 10000))
 UPDATES = {"movi_a": 32, "movi_b": 21}

@@ -13,6 +13,7 @@ from porting.parity.scenes import Fields
 from porting.parity.ties import Choices
 from porting.stages import GivenWindows, padded_points, teacher_forced
 from rigidformer_jax import presets
+from rigidformer_jax.dynamics.advance import Step
 from rigidformer_jax.dynamics.rollout import by_scene, run_chunks
 from rigidformer_jax.dynamics.trajectory import Trajectory
 from rigidformer_jax.networks.model import Flat, fold, settings_of
@@ -22,7 +23,7 @@ from rigidformer_jax.networks.rigidformer.points import Points, point_inputs
 from rigidformer_jax.scene.batch import Batch, as_batch
 from rigidformer_jax.training.optimizer import AdamWRecipe
 from rigidformer_jax.training.recipe import make_trainer
-from rigidformer_jax.training.update import Trainer
+from rigidformer_jax.training.update import Metrics, Trainer, huber_losses
 from rigidformer_jax.world.packed import PackedState, PackedWorld, pack
 
 
@@ -66,6 +67,16 @@ class _KeepingGradient(AdamWRecipe):
         return optax.chain(optax.trace(decay=0.0), super().transformation())
 
 
+def _losses_on_given_points(step: Step, truth: PackedState, world: PackedWorld, mode: Mode) -> Metrics:
+    """Our loss, with the rounding that the author's gets from adding small steps to positions in float32."""
+    anchors = world.shapes.tiles.at_anchors(world.shapes.frames)
+    free = world.stride**2 * step.prediction.acceleration + 2 * anchors[1:-1] - anchors[:-2]
+    difference = jax.lax.stop_gradient((free - anchors[2:]) - (step.free - world.anchor_steps(truth)))
+    limit = 8 * np.finfo(np.float32).eps * abs(anchors).max()  # Anything larger would be a fault of ours.
+    rounding = difference.clip(-limit, limit)
+    return huber_losses(step._replace(free=step.free + rounding, rigid=step.rigid + rounding), truth, world, mode)
+
+
 _update = jax.jit(Trainer.update, static_argnums=0)
 
 
@@ -74,7 +85,9 @@ def _updates(network: RigidFormer, batch: Batch) -> Updates:
     config.training.update(precision="highest", dropout=0.0)
     config.model.update(settings_of(network))
     trainer = make_trainer(config, updates_per_epoch=1)
-    trainer = dataclasses.replace(trainer, optimizer=_KeepingGradient(**vars(trainer.optimizer)))
+    trainer = dataclasses.replace(
+        trainer, losses=_losses_on_given_points, optimizer=_KeepingGradient(**vars(trainer.optimizer))
+    )
     windows, start = GivenWindows.of(batch)[0], jax.jit(trainer.start)(network.tensors(), trainer.learning_rate)
     state, metrics = _update(trainer, start, windows)
     gradient, history = state.optimizer[0].trace, [metrics]

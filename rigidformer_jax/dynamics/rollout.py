@@ -62,11 +62,12 @@ def rollout(
     warmup_frames = _check(model, batch.scenes, num_frames, warmup_frames)
     last_two = slice(warmup_frames - 2, warmup_frames)
     check_starts(model, batch.scenes, last_two)
+    steps, precision = num_frames - warmup_frames, resolve(model.precision)
     paths: dict[int, Path] = {}
     for indices in _shards(sizes_of(batch.scenes, paired=shapes.paired)):
         world, state, placement = pack([batch.scenes[index] for index in indices], shapes, last_two)
         network = model.folded(bodies=placement.num_slots)
-        path = run_chunks(network, world, state, steps=num_frames - warmup_frames, precision=resolve(model.precision))
+        path = run_chunks(network, world, state, steps=steps, precision=precision, tuned=model.network.tuned)
         # A rotation that is not finite shows here too, through the floor's lift.
         if not np.isfinite(path.centres).all():
             frame = warmup_frames + np.argwhere(~np.isfinite(path.centres))[0, 0]
@@ -85,9 +86,11 @@ def _compiled_chunk(**options: bool | str) -> jax.stages.Wrapped:
     return jax.jit(_chunk, static_argnums=3, compiler_options=options)
 
 
-def run_chunks(network: Flat, world: PackedWorld, state: PackedState, *, steps: int, precision: Precision) -> Path:
+def run_chunks(
+    network: Flat, world: PackedWorld, state: PackedState, *, steps: int, precision: Precision, tuned: bool = False
+) -> Path:
     world, state = jax.device_put((world, state))
-    chunk = _compiled_chunk(**rollout_options(precision, bodies=len(world.mass)))
+    chunk = _compiled_chunk(**rollout_options(precision, bodies=len(world.mass), tuned=tuned))
     chunks = []
     for _ in range(-(-steps // CHUNK)):
         state, arrays = chunk(network, world, state, precision)

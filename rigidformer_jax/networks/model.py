@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -124,10 +124,13 @@ def read_settings(settings: Mapping[str, Any], network: NetworkName = None) -> t
     return cls, cls.config_type(**fields)
 
 
-class Checksum(NamedTuple):
-    source: str
-    seed: int
-    crc32: int  # of the tensors, continued from `seed`
+@dataclasses.dataclass(frozen=True)
+class Checksum:
+    """All compare equal, so that models which differ only in their weights have one pytree structure."""
+
+    source: str = dataclasses.field(compare=False)
+    seed: int = dataclasses.field(compare=False)
+    crc32: int = dataclasses.field(compare=False)  # of the tensors, continued from `seed`
 
 
 def changed(source: str) -> str:

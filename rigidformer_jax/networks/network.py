@@ -101,6 +101,7 @@ class Network(nnx.Module, Generic[ShapesT, ContextT]):
     config_type: ClassVar[type]
     shapes_type: ClassVar[type[Shapes]]
     limits: ClassVar[Limits] = Limits()
+    tuned: ClassVar[bool] = False  # whether rollouts let a GPU's compiler search for kernels
 
     def __init__(self, config: Any, *, rngs: nnx.Rngs) -> None:
         self.config = config

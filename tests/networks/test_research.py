@@ -67,6 +67,17 @@ def test_saved_weights_say_whether_they_were_changed_and_only_then(tmp_path):
         np.testing.assert_equal(tensors_of(again), tensors_of(each))
 
 
+def test_two_files_of_one_source_can_be_averaged(tmp_path):
+    for factor in (1, 3):
+        rf.save(
+            jax.tree.map(lambda x, f=factor: f * np.array(x), converted()),
+            tmp_path / f"{factor}.safetensors",
+            source="a seed",
+        )
+    mean = jax.tree.map(lambda *both: np.mean(both, axis=0), *map(rf.load, tmp_path.iterdir()))
+    np.testing.assert_allclose(mean.params["decoder.registers"], 2 * converted().params["decoder.registers"], rtol=1e-6)
+
+
 def test_save_refuses_what_could_not_be_loaded_or_would_overwrite(tmp_path):
     (tmp_path / "there.safetensors").write_text("mine")
     for model, name, message in (

@@ -23,7 +23,7 @@ from tests.training import golden_run
 CONFIG = """
 import dataclasses
 
-import optax
+import jax
 
 import rigidformer_jax as rf
 from rigidformer_jax import presets
@@ -42,7 +42,8 @@ class Own(rf.RigidFormer):
 
 
 def loss(model, world, states, config):
-    error = (rf.step(model, world, states[0]).velocities - states[1].velocities) ** 2
+    last, _ = jax.lax.scan(lambda state, _: (rf.step(model, world, state), None), states[0], length=2)
+    error = (last.velocities - states[2].velocities) ** 2
     return {"loss": error.mean(where=world.real[:, None]) + config.extra.offset, "offset": config.extra.offset}
 
 
@@ -55,7 +56,7 @@ def get_config():
     config.model.update(kind="own_parts:Own", depth=1)
     config.data.update(name="own", dir="data")
     config.loss, config.optimizer.factory = "own_parts:loss", "optax:adamw"
-    config.windows.update(frames=3, strides=(1,), stride_weights=(1.0,))
+    config.windows.update(frames=4, strides=(1,), stride_weights=(1.0,))
     config.training.update(batch_size=3, dropout=0.0)
     config.run.update(log_every=1, validate_every_epochs=0)
     config.extra.offset = -1.5

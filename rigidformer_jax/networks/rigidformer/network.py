@@ -39,6 +39,7 @@ class RigidFormer(Network[Points, Context]):
     kind = "released"
     config_type = NetworkConfig
     shapes_type = Points
+    tuned = True
 
     def __init__(self, config: NetworkConfig, *, rngs: nnx.Rngs) -> None:
         super().__init__(config, rngs=rngs)

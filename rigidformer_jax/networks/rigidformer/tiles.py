@@ -98,7 +98,8 @@ def lay_tiles(placement: Placement, first: Int[np.ndarray, " bodies"]) -> tuple[
         "rank": filled((capacity.tiles, TILE), tile, np.where(real, rank, none), none),
         "alone": filled(capacity.tiles, tile, sizes.partners[body] == 0, 1).astype(bool),
     }
-    source = filled((capacity.tiles, TILE), tile, first[body, None] + np.where(real, rank, number[:, None]))
+    source = np.zeros((capacity.tiles, TILE), np.intp)
+    source[tile] = np.where(real, rank, number[:, None]) + first[body, None]
     return Tiles(**jax.tree.map(on_host, arrays), pairs=_pairs(placement, body, tile)), source
 
 
