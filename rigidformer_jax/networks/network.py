@@ -128,10 +128,8 @@ class Network(nnx.Module, Generic[ShapesT, ContextT]):
 
     def frozen(self) -> Self:
         """The same network, in which only parameters get a gradient: statistics and constants are not trained."""
-        fixed = self.tensors().keys() - self.tensors(nnx.Param).keys()
-        return self.with_tensors(
-            jax.lax.stop_gradient({name: x for name, x in self.tensors().items() if name in fixed})
-        )
+        fixed = {name: x.get_value() for name, x in self._variables().items() if not isinstance(x, nnx.Param)}
+        return self.with_tensors(jax.lax.stop_gradient(fixed))
 
     def merge_layers(self) -> None:
         """Merges, in place, the layers that inference need not keep apart."""
