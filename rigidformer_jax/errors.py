@@ -39,6 +39,11 @@ def check_format_version(version: int, known: int) -> None:
         raise InputError(f"format version {version} is newer than {known}. Upgrade rigidformer-jax.")
 
 
+def check_model_size(name: str, value: object) -> None:
+    if not (isinstance(value, int) and value > 0):
+        raise InputError(f"model.{name} is {value!r}, but it must be a positive whole number.")
+
+
 def install_line(extra: str) -> str:
     """The command that adds this extra's packages to the environment that is running."""
     return shlex.join([sys.executable, "-m", "pip", "install", *EXTRAS[extra]])

@@ -12,7 +12,7 @@ from flax import nnx, struct
 from jaxtyping import Array
 
 from rigidformer_jax.backend import FOLDING_OPTIONS, KernelForm, Precision, kernel_form, resolve
-from rigidformer_jax.errors import InputError, import_named
+from rigidformer_jax.errors import InputError, check_model_size, import_named
 from rigidformer_jax.networks.compact.network import Compact
 from rigidformer_jax.networks.layers import Dense
 from rigidformer_jax.networks.network import Mode, Network, Tensors
@@ -119,8 +119,9 @@ def read_settings(settings: Mapping[str, Any], network: NetworkName = None) -> t
     for name, value in fields.items():
         if name not in types:
             raise InputError(f"a {kind} network has no setting {name}.")
-        if name in _SIZES and types[name] is int and not (isinstance(value, int) and value > 0):
-            raise InputError(f"model.{name} is {value!r}, but it must be a positive whole number.")
+        # A user's config class may have a `__post_init__` that does not call ours.
+        if name in _SIZES and types[name] is int:
+            check_model_size(name, value)
     return cls, cls.config_type(**fields)
 
 

@@ -13,6 +13,7 @@ from flax import nnx
 
 import rigidformer_jax as rf
 from porting.convert import convert
+from rigidformer_jax.networks.compact.network import CompactConfig
 from tests import golden, recordings
 from tests.models import converted, tensors_of
 from tests.scenes import MATERIAL, tumbling
@@ -186,3 +187,13 @@ def test_a_step_of_a_window_is_that_of_the_same_scene(dataset):
 def test_windows_that_cannot_be_drawn_are_refused_at_the_call(dataset, options, message):
     with pytest.raises(rf.InputError, match=message):
         rf.windows(converted(), dataset, **options)
+
+
+@pytest.mark.parametrize("value", [0, -1, 2.5])
+@pytest.mark.parametrize(
+    ("config", "name"),
+    [(rf.NetworkConfig, "heads"), (rf.NetworkConfig, "depth"), (CompactConfig, "width"), (CompactConfig, "rounds")],
+)
+def test_a_config_made_in_python_refuses_a_size_that_is_no_count(config, name, value):
+    with pytest.raises(rf.InputError, match=f"model.{name} is {value}, but it must be a positive whole number"):
+        config(**{name: value})

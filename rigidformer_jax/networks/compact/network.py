@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from rigidformer_jax.errors import InputError, naming
+from rigidformer_jax.errors import InputError, check_model_size, naming
 from rigidformer_jax.geometry.arrays import amax
 from rigidformer_jax.geometry.quaternions import from_rotation_vector
 from rigidformer_jax.geometry.solid import Solid
@@ -45,6 +45,8 @@ class CompactConfig:
     greatest_size: float = 3.0
 
     def __post_init__(self) -> None:
+        check_model_size("width", self.width)
+        check_model_size("rounds", self.rounds)
         if not 0 < self.least_size <= self.greatest_size:
             raise InputError("model.least_size must be positive, and no more than model.greatest_size.")
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from rigidformer_jax.errors import InputError
+from rigidformer_jax.errors import InputError, check_model_size
 
 LEVELS = 3  # subsets of a body's points that the encoder pools: a half, a quarter and an eighth
 LAYERS = 4  # of the released decoder
@@ -23,6 +23,8 @@ class NetworkConfig:
     depth: int = LAYERS  # the decoder's layers
 
     def __post_init__(self) -> None:
+        for field in dataclasses.fields(NetworkConfig):
+            check_model_size(field.name, getattr(self, field.name))
         if self.token_width % (2 * self.heads):
             raise InputError(f"model.token_width ({self.token_width}) must be a multiple of twice model.heads.")
         if 6 * self.rope_frequencies > self.head_width:
