@@ -13,7 +13,7 @@ import optax
 from jaxtyping import Array, Float
 
 import rigidformer_jax as rf
-from rigidformer_jax.engines.primitives import cube
+from rigidformer_jax.geometry.primitives import cube
 
 _STRIDE, _STEPS = 10, 24  # one second
 _CLOSE_ENOUGH = 0.01

@@ -76,6 +76,14 @@ def attends_elementwise(*, keys: int, masked_scores: int | None) -> bool:
     return _on_gpu() and (keys <= 4 if masked_scores is None else masked_scores <= 1024)
 
 
+def contact_batches() -> tuple[int, int]:
+    """How many pairs of parts are examined at once, and how many contact manifolds are solved at once.
+
+    A CPU gains by skipping empty batches, and a GPU by launching few kernels.
+    """
+    return (32768, 32768) if _on_gpu() else (32, 32)
+
+
 def search_blocking() -> tuple[int, int, int]:
     """For the neighbour search: into how many parts a thread splits its two tiles, and the pairs of tiles at once.
 

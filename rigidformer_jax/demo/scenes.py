@@ -10,10 +10,10 @@ from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.data.importing.readers import read_recording
-from rigidformer_jax.engines import primitives
 from rigidformer_jax.engines.movi import MATERIALS, BodySpec
 from rigidformer_jax.engines.recording import PROPERTIES, Recording
 from rigidformer_jax.errors import InputError
+from rigidformer_jax.geometry import primitives
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.scene.environment import FRAME_RATE
 from rigidformer_jax.viewing.clip import body_meshes

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from rigidformer_jax.backend import Precision
 from rigidformer_jax.geometry.arrays import UP
 from rigidformer_jax.networks.network import ContextT, Mode, Network, Prediction
-from rigidformer_jax.scene.environment import ALLOWED_DEPTH
+from rigidformer_jax.scene.environment import ALLOWED_DEPTH, NO_CONTROL, Control
 from rigidformer_jax.world.packed import PackedState, PackedWorld, ShapesT
 
 
@@ -28,23 +28,33 @@ def advance(
 ) -> Step:
     """One step from each of T states."""
     prediction = moved, acceleration = network(world, context, state, mode)
-    with jax.named_scope("floor"):
-        # The lift becomes part of the next step's velocity, as it does in the author's rollout.
-        lift = jnp.maximum(0.0, -ALLOWED_DEPTH - world.shapes.lowest(moved.pose))[..., None] * UP
-        lifted = moved._replace(centres=moved.centres + lift, velocities=moved.velocities + lift / world.time_step)
+    lifted = moved if network.limits.solver else _lifted(world, moved)
     following = jax.tree.map(lambda new, old: jnp.where(world.layout.real[:, None], new, old), lifted, state)
     free = world.anchor_steps(state) + world.stride**2 * acceleration
     return Step(following, prediction, free, world.anchor_steps(moved))
 
 
+@jax.named_scope("floor")
+def _lifted(world: PackedWorld, state: PackedState) -> PackedState:
+    """The lift becomes part of the next step's velocity, as it does in the author's rollout."""
+    lift = jnp.maximum(0.0, -ALLOWED_DEPTH - world.shapes.lowest(state.pose))[..., None] * UP
+    return state._replace(centres=state.centres + lift, velocities=state.velocities + lift / world.time_step)
+
+
 def unroll(
-    network: Network, world: PackedWorld, state: PackedState, *, steps: int, precision: Precision
+    network: Network,
+    world: PackedWorld,
+    state: PackedState,
+    *,
+    steps: int,
+    precision: Precision,
+    controls: Control = NO_CONTROL,
 ) -> tuple[PackedState, Step]:
     """Steps on from a state with T = 1. Returns the last such state, and all steps along the time axis."""
     context = network.context(world.layout, world.shapes, Mode(precision))
 
-    def body(state: PackedState, _: None) -> tuple[PackedState, Step]:
-        step = advance(network, world, context, state, Mode(precision))
+    def body(state: PackedState, control: Control) -> tuple[PackedState, Step]:
+        step = advance(network, world._replace(control=control), context, state, Mode(precision))
         return step.state, jax.tree.map(lambda values: values[0], step)
 
-    return jax.lax.scan(body, state, length=steps)
+    return jax.lax.scan(body, state, controls, length=steps)

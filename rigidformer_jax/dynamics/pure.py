@@ -5,6 +5,7 @@ import numbers
 from typing import NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from rigidformer_jax.dynamics.step import reset, step
@@ -25,6 +26,7 @@ class Start:
     """A scene at its last frame. Vary the five arrays with `replace`.
 
     Velocities (m/s and rad/s, in the world frame) are those of each mesh's origin, as means over the last step.
+    For `hybrid` they are those of the instant.
     """
 
     velocities: Float[Array, "bodies 3"]
@@ -51,6 +53,8 @@ class Start:
 def _centre_velocities(world: World, quaternions: Array, angular_velocities: Array) -> Float[Array, "bodies 3"]:
     """Of each centre of mass, relative to its mesh's origin."""
     seconds, centre = world.time_step[..., None], world.packing.centre
+    if world.made_for.limits.solver:
+        return jnp.cross(angular_velocities, rotate(centre, quaternions))
     before = orientation_after(quaternions, angular_velocities, -seconds)
     return (rotate(centre, quaternions) - rotate(centre, before)) / seconds
 

@@ -1,33 +1,37 @@
 """Rolls out users' scenes: checks them, shards them over compiled programs, and gathers the result."""
 
+import collections
 import functools
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
 from rigidformer_jax.backend import Precision, resolve, rollout_options
 from rigidformer_jax.dynamics.advance import unroll
-from rigidformer_jax.dynamics.step import check_control, check_starts
+from rigidformer_jax.dynamics.step import check_starts, read_batch
 from rigidformer_jax.dynamics.trajectory import Path, Trajectory
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.networks.model import Flat, Model
-from rigidformer_jax.scene.batch import Batch, as_batch
-from rigidformer_jax.scene.checks import MAX_ARRAY_BYTES, MAX_FRAMES, check_limit
+from rigidformer_jax.physics.simulation import cause_of
+from rigidformer_jax.scene.batch import Batch
+from rigidformer_jax.scene.checks import MAX_ARRAY_BYTES, MAX_FRAMES, as_array, check_finite, check_limit, shaped
+from rigidformer_jax.scene.environment import NO_CONTROL, Control
 from rigidformer_jax.scene.scene import Scene
 from rigidformer_jax.world.capacity import Sizes
 from rigidformer_jax.world.layout import Placement
 from rigidformer_jax.world.packed import PackedState, PackedWorld, pack, sizes_of
 from rigidformer_jax.world.segments import starts
-from rigidformer_jax.world.world import Control
 
 # Rollouts of every length run one compiled scan of this many steps, as often as they need.
 CHUNK = 16
 # What one program takes on, which keeps its memory to a few GB. A larger scene runs alone.
 _MOST_TILES = 8192
 _MOST_PAIRS = 2**21
+_MOST_BODIES = 2**14
 _BYTES_PER_BODY_STEP = 96
 
 
@@ -49,71 +53,127 @@ def rollout(
         batch: a `Scene`, a list of them, or a dict of the author's batch fields.
         num_frames: in all, with the warm-up.
         warmup_frames: how many of each scene's first frames are given. All are, by default.
-        controls: as for `step`, with a leading axis of steps.
+        controls: as for `step`, with a leading axis of steps, and the bodies scene after scene.
 
     Returns:
         A mapping of NumPy arrays, such as `positions` [scenes, frames, bodies, 3] in m.
 
     Raises:
-        InputError: if the weights were not trained for a scene or with forces, or the result is not finite.
+        InputError: if the weights were not trained for a scene or with forces, the result is not finite, or
+            `hybrid`'s solver passes a limit.
     """
-    batch, shapes = as_batch(batch), model.network.shapes_type
-    check_control(controls)
+    batch, shapes, solver = read_batch(model, batch), model.network.shapes_type, model.network.limits.solver
+    model.network.limits.check_control(controls := batch.controls if controls is None else controls)
     warmup_frames = _check(model, batch.scenes, num_frames, warmup_frames)
-    last_two = slice(warmup_frames - 2, warmup_frames)
-    check_starts(model, batch.scenes, last_two)
-    steps, precision = num_frames - warmup_frames, resolve(model.precision)
+    last_two, scenes = slice(warmup_frames - 2, warmup_frames), batch.scenes
+    if solver:
+        last_two, scenes = (
+            slice(None),
+            [s if s.num_frames <= warmup_frames else s.cut(slice(warmup_frames)) for s in scenes],
+        )
+    check_starts(model, scenes, last_two)
+    sizes, precision = sizes_of(scenes, paired=shapes.paired), resolve(model.precision)
+    given = [min(scene.num_frames, warmup_frames) for scene in scenes]
+    controls = _checked_controls(controls or Control(), batch, {num_frames - frames for frames in given})
     paths: dict[int, Path] = {}
-    for indices in _shards(sizes_of(batch.scenes, paired=shapes.paired)):
-        world, state, placement = pack([batch.scenes[index] for index in indices], shapes, last_two)
-        network = model.folded(bodies=placement.num_slots)
-        path = run_chunks(network, world, state, steps=steps, precision=precision, tuned=model.network.tuned)
+    for indices in _shards(
+        sizes, [(s.gravity, s.floor, n) if solver else None for s, n in zip(scenes, given, strict=True)]
+    ):
+        world, state, placement = pack([scenes[index] for index in indices], shapes, last_two)
+        network, first = model.folded(bodies=placement.num_slots), given[indices[0]]
+        bodies = np.isin(sizes.scene, indices)
+        own = jax.tree.map(lambda x: placement.in_slots(x[:, bodies].swapaxes(0, 1)).swapaxes(0, 1), controls)  # noqa: B023
+        path = run_chunks(
+            network,
+            world,
+            state,
+            steps=num_frames - first,
+            precision=precision,
+            tuned=model.network.tuned,
+            controls=own,
+        )
+        paths.update(zip(indices, by_scene(path, placement), strict=True))
         # A rotation that is not finite shows here too, through the floor's lift.
         if not np.isfinite(path.centres).all():
-            frame = warmup_frames + np.argwhere(~np.isfinite(path.centres))[0, 0]
-            raise Diverged(f"the rollout is not finite from frame {frame} on: the weights cannot handle this input.")
-        paths.update(zip(indices, by_scene(path, placement), strict=True))
-    return Trajectory(batch, warmup_frames, [paths[index] for index in range(len(paths))])
+            step, slot = np.argwhere(~np.isfinite(path.centres))[0, :2]
+            if path.excess is None:
+                raise Diverged(
+                    f"the rollout is not finite from frame {first + step} on: the weights cannot handle this input."
+                )
+            name = (
+                f"scene {indices[placement.sizes.scene[placement.slot == slot][0]]}" if len(scenes) > 1 else "the scene"
+            )
+            raise Diverged(f"on the way to frame {first + step}, {name} {cause_of(path.excess[step, slot, 0])}")
+    return Trajectory(batch, max(given), [paths[index] for index in range(len(paths))])
 
 
-def _chunk(network: Flat, world: PackedWorld, state: PackedState, precision: Precision) -> tuple[PackedState, tuple]:
-    state, steps = unroll(network.unflatten(), world, state, steps=CHUNK, precision=precision)
-    return state, (steps.state.centres, steps.state.quaternions, steps.prediction.acceleration)
+def _checked_controls(controls: Control, batch: Batch, steps: set[int]) -> Control:
+    bodies, checked = sum(len(scene.bodies) for scene in batch.scenes), []
+    for name, values in controls._asdict().items():
+        if values is not None:
+            if len(steps) > 1:
+                raise InputError("controls need scenes that all begin in the same frame.")
+            values = as_array(values, name)
+            # A scene file may hold more than is asked for.
+            values = shaped(
+                values[: min(steps)] if controls is batch.controls else values, (min(steps), bodies, 3), name
+            )
+            check_finite(values, name, "step", "body")
+        checked.append(values)
+    return Control(*checked)
+
+
+def _chunk(
+    network: Flat, world: PackedWorld, state: PackedState, controls: Control, precision: Precision
+) -> tuple[PackedState, Path]:
+    state, steps = unroll(network.unflatten(), world, state, steps=CHUNK, precision=precision, controls=controls)
+    path = Path(steps.state.centres, steps.state.quaternions, steps.prediction.acceleration)
+    if state.excess is not None:
+        path = path._replace(velocities=jnp.stack(steps.state[2:4], axis=2), excess=steps.state.excess)
+    return state, path
 
 
 @functools.cache
 def _compiled_chunk(**options: bool | str) -> jax.stages.Wrapped:
-    return jax.jit(_chunk, static_argnums=3, compiler_options=options)
+    return jax.jit(_chunk, static_argnums=4, compiler_options=options)
 
 
 def run_chunks(
-    network: Flat, world: PackedWorld, state: PackedState, *, steps: int, precision: Precision, tuned: bool = False
+    network: Flat,
+    world: PackedWorld,
+    state: PackedState,
+    *,
+    steps: int,
+    precision: Precision,
+    tuned: bool = False,
+    controls: Control = NO_CONTROL,
 ) -> Path:
     world, state = jax.device_put((world, state))
     chunk = _compiled_chunk(**rollout_options(precision, bodies=len(world.mass), tuned=tuned))
-    chunks = []
-    for _ in range(-(-steps // CHUNK)):
-        state, arrays = chunk(network, world, state, precision)
-        for array in arrays:
-            array.copy_to_host_async()
-        chunks.append(arrays)
-    return Path(*(np.concatenate(arrays)[:steps] for arrays in zip(*chunks, strict=True)))
+    controls, chunks = jax.tree.map(lambda x: np.pad(x, [(0, -steps % CHUNK), (0, 0), (0, 0)]), controls), []
+    for first in range(0, steps, CHUNK):
+        own = jax.tree.map(lambda values: values[first : first + CHUNK], controls)  # noqa: B023
+        state, path = chunk(network, world, state, own, precision)
+        chunks.append(jax.copy_to_host_async(path))
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays)[:steps], *chunks)
 
 
 def by_scene(path: Path, placement: Placement) -> Iterator[Path]:
     counts = placement.sizes.bodies
     for first, count in zip(placement.slot[starts(counts)], counts, strict=True):
-        yield Path(*(values[:, first : first + count] for values in path))
+        yield Path(*(None if values is None else values[:, first : first + count] for values in path))
 
 
 def _check(model: Model, scenes: Sequence[Scene], num_frames: int, warmup_frames: int | None) -> int:
+    # A solver has a starting pose as one frame, which stands for two wherever frames are counted.
+    frames = [max(2, scene.num_frames) for scene in scenes]
     if warmup_frames is None:
-        warmup_frames = scenes[0].num_frames
-        if any(scene.num_frames != warmup_frames for scene in scenes):
+        warmup_frames = max(scene.num_frames for scene in scenes)
+        if len(set(frames)) > 1:
             raise InputError("the scenes have different numbers of frames. Say how many to use, with warmup_frames.")
     if not (isinstance(num_frames, numbers.Integral) and isinstance(warmup_frames, numbers.Integral)):
         raise InputError("num_frames and warmup_frames must be whole numbers.")
-    if warmup_frames < 2:
+    if warmup_frames < 2 - all(scene.is_exact and scene.bodies[0].velocities is not None for scene in scenes):
         raise InputError(f"a velocity needs at least 2 frames, but warmup_frames is {warmup_frames}.")
     if num_frames <= warmup_frames:
         raise InputError(f"the {num_frames} frames asked for include the {warmup_frames} given ones. Ask for more.")
@@ -122,17 +182,20 @@ def _check(model: Model, scenes: Sequence[Scene], num_frames: int, warmup_frames
     check_limit(int(num_frames) * bodies * _BYTES_PER_BODY_STEP, MAX_ARRAY_BYTES, "bytes of poses")
     for index, scene in enumerate(scenes):
         with naming(f"scene {index}" if len(scenes) > 1 else ""):
-            if scene.num_frames < warmup_frames:
+            if frames[index] < warmup_frames:
                 raise InputError(f"it has {scene.num_frames} frames, fewer than the {warmup_frames} of the warm-up.")
             model.check_timing(scene.stride, scene.frame_rate)
     return int(warmup_frames)
 
 
-def _shards(sizes: Sizes) -> Iterator[list[int]]:
-    """Sets of scenes that run together. Very unequal ones do not, since all would be padded to the largest."""
+def _shards(sizes: Sizes, kinds: Sequence[Hashable]) -> Iterator[list[int]]:
+    """Sets of scenes of one kind that run together. Very unequal ones do not, since all would be padded to the largest."""
     tiles, pairs = sizes.scene_tiles, sizes.scene_pairs
-    size_class = np.ceil(np.log2(np.maximum(sizes.bodies, 16)))
-    for value in np.unique(size_class):
-        members = np.flatnonzero(size_class == value)
-        parts = np.ceil(max(tiles[members].sum() / _MOST_TILES, pairs[members].sum() / _MOST_PAIRS))
+    sets = collections.defaultdict(list)
+    for index, key in enumerate(zip(np.ceil(np.log2(np.maximum(sizes.bodies, 16))).tolist(), kinds, strict=True)):
+        sets[key].append(index)
+    for (_, kind), members in sets.items():
+        # A solver's memory goes with its bodies, and not with their points.
+        load = max(tiles[members].sum() / _MOST_TILES, pairs[members].sum() / _MOST_PAIRS)
+        parts = np.ceil(load if kind is None else sizes.bodies[members].sum() / _MOST_BODIES)
         yield from (shard.tolist() for shard in np.array_split(members, min(int(parts), len(members))))

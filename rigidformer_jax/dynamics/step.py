@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rigidformer_jax.backend import Precision, kernel_form, resolve
 from rigidformer_jax.dynamics.advance import advance
@@ -16,12 +17,12 @@ from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.networks.model import Flat, Model, fold
 from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.scene.batch import Batch, as_batch
-from rigidformer_jax.scene.environment import GRAVITY_TOLERANCE
+from rigidformer_jax.scene.environment import GRAVITY_TOLERANCE, Control
 from rigidformer_jax.scene.scene import Scene
 from rigidformer_jax.world.layout import Layout, on_host
 from rigidformer_jax.world.packed import Shapes, pack
 from rigidformer_jax.world.segments import filled
-from rigidformer_jax.world.world import PROPERTIES, Control, MadeFor, Packing, State, World, is_traced
+from rigidformer_jax.world.world import PROPERTIES, MadeFor, Packing, State, World, checked, is_traced
 
 
 def reset(model: Model, scene: Scene | Sequence[Scene] | Batch) -> tuple[World, State]:
@@ -32,12 +33,13 @@ def reset(model: Model, scene: Scene | Sequence[Scene] | Batch) -> tuple[World, 
             every array, and each touches only those of its own scene.
 
     Returns:
-        The world, and the state at the scene's last frame. For a starting pose, that is the free-flight frame 1.
+        The world, and the state at the scene's last frame. For a starting pose, that is frame 0 for `hybrid`, and the
+        free-flight frame 1 for the learned networks.
 
     Raises:
         InputError: if the weights were not trained for the scene.
     """
-    scenes, network = as_batch(scene).scenes, model.network
+    scenes, network = read_batch(model, scene).scenes, model.network
     check_starts(model, scenes, slice(-2, None))
     first = scenes[0]
     if any((other.gravity, other.floor) != (first.gravity, first.floor) for other in scenes):
@@ -52,7 +54,7 @@ def reset(model: Model, scene: Scene | Sequence[Scene] | Batch) -> tuple[World, 
         **{name: getattr(packed, name)[slot] for name in PROPERTIES},
         gravity=on_host(np.array(first.gravity, np.float32)),
         floor=first.floor,
-        time_step=on_host(np.array(time_step if len(strides) > 1 else first.time_step, np.float32)),
+        time_step=on_host(np.array(time_step if np.ptp(time_step) else first.time_step, np.float32)),
         packing=packing,
         made_for=MadeFor(network.kind, strides, first.frame_rate, network.limits),
     )
@@ -61,6 +63,16 @@ def reset(model: Model, scene: Scene | Sequence[Scene] | Batch) -> tuple[World, 
 
 
 _unpack = jax.jit(Packing.unpack)
+
+
+def read_batch(model: Model, batch: Mapping[str, ArrayLike] | Scene | Sequence[Scene] | Batch) -> Batch:
+    """The scenes as the model takes them."""
+    batch = as_batch(batch)
+    scenes = []
+    for index, scene in enumerate(batch.scenes):
+        with naming(f"scene {index}" if len(batch.scenes) > 1 else ""):
+            scenes.append(model.reading(scene))
+    return batch._replace(scenes=scenes)
 
 
 def check_starts(model: Model, scenes: Sequence[Scene], frames: slice) -> None:
@@ -79,13 +91,6 @@ def check_starts(model: Model, scenes: Sequence[Scene], frames: slice) -> None:
         warnings.warn(f"{overlaps[0]} The motion that follows is not physical.{others}", stacklevel=3)
 
 
-def check_control(control: Control | None) -> None:
-    if control is not None and not isinstance(control, Control):
-        raise InputError(f"expected a Control, not a {type(control).__name__}.")
-    if given := [name for name, values in (control or Control())._asdict().items() if values is not None]:
-        raise InputError(f"the weights were not trained with {' or '.join(given)}.")
-
-
 def step(model: Model, world: World, state: State, control: Control | None = None) -> State:
     """Advances a world by `world.time_step` seconds.
 
@@ -98,10 +103,11 @@ def step(model: Model, world: World, state: State, control: Control | None = Non
         control: forces in N and torques in N m, [bodies, 3] in the world frame, held for the whole step.
 
     Returns:
-        The next state. It is NaN if a traced gravity, which cannot be refused, is not that of the weights.
+        The next state. It is NaN if a traced gravity, which cannot be refused, is not that of the weights. So is
+        a scene that has passed a limit of `hybrid`'s solver under a transformation; `state.check()` gives the cause.
 
     Raises:
-        InputError: if the weights were not trained for this world, or with forces.
+        InputError: if the weights were not trained for this world or with forces, or the solver passes a limit.
     """
     if not (isinstance(model, Model) and isinstance(world, World) and isinstance(state, State)):
         raise InputError("step takes a model, and then the world and the state that reset returns.")
@@ -113,18 +119,30 @@ def step(model: Model, world: World, state: State, control: Control | None = Non
     model.check_view()
     for stride in world.made_for.strides:
         model.check_timing(stride, world.made_for.frame_rate)
-    check_control(control)
+    model.network.limits.check_control(control)
     world.check(state)
+    given = (control or Control())._asdict().items()
+    control = Control(
+        *(
+            x if x is None else checked(name, x, len(world.mass), world.made_for.limits, batched=False)
+            for name, x in given
+        )
+    )
     network, precision = Flat.of(model.network), resolve(model.precision)
     if model.mode:
-        return _advance(model.mode.fork(), None, (network, world, state))
+        return _advance(model.mode.fork(), None, (network, world, state, control))
+    if model.network.limits.solver:
+        state = _step(precision, None, (network, world, state, control))
+        if not is_traced(state):
+            state.check()
+        return state
     prepared = _prepared(model, network, world)
     is_narrow = prepared and any(kernel.dtype == jnp.bfloat16 for kernel in prepared[0].leaves)
-    return (_step_with_exact_derivatives if is_narrow else _step)(precision, prepared, (network, world, state))
+    return (_step_with_exact_derivatives if is_narrow else _step)(precision, prepared, (network, world, state, control))
 
 
 Prepared = tuple[Flat, object]  # a folded network, and its context
-Inputs = tuple[Flat, World, State]
+Inputs = tuple[Flat, World, State, Control]
 
 
 def _prepared(model: Model, network: Flat, world: World) -> Prepared | None:
@@ -165,11 +183,12 @@ def _context(network: Flat, layout: Layout, shapes: Shapes, precision: Precision
 # A gradient keeps only the state of each step, and computes the network's activations again.
 @functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=0)
 def _advance(mode: Mode | Precision, prepared: Prepared | None, inputs: Inputs) -> State:
-    (flat, world, state), mode = inputs, mode if isinstance(mode, Mode) else Mode(mode)
-    packed, network = world.packed(), prepared[0].unflatten() if prepared else flat.unflatten().frozen()
+    (flat, world, state, control), mode = inputs, mode if isinstance(mode, Mode) else Mode(mode)
+    packed, network = world.packed(control), prepared[0].unflatten() if prepared else flat.unflatten().frozen()
     context = prepared[1] if prepared else network.context(packed.layout, packed.shapes, mode)
-    following = advance(network, packed, context, world.packing.pack(state).at(None), mode).state
-    known = jnp.sum((world.gravity - np.array(world.made_for.limits.gravity)) ** 2) <= GRAVITY_TOLERANCE**2
+    solver = network.limits.solver
+    following = advance(network, packed, context, world.packing.pack(state, solver=solver).at(None), mode).state
+    known = solver or jnp.sum((world.gravity - np.array(world.made_for.limits.gravity)) ** 2) <= GRAVITY_TOLERANCE**2
     return world.packing.unpack(jax.tree.map(lambda values: jnp.where(known, values[0], jnp.nan), following))
 
 

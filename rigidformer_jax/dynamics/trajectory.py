@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -12,6 +12,8 @@ from rigidformer_jax.scene.batch import Batch
 from rigidformer_jax.scene.checks import MAX_ARRAY_BYTES, check_limit
 from rigidformer_jax.scene.scene import Scene
 
+_KEYS = ("obj_positions", "positions", "quaternions", "anchor_accelerations", "valid_obj_mask", "valid_vtx_mask")
+
 
 class Path(NamedTuple):
     """What a rollout keeps of each step."""
@@ -19,6 +21,9 @@ class Path(NamedTuple):
     centres: Float[np.ndarray, "steps bodies 3"]  # of mass, from `Scene.origin`
     quaternions: Float[np.ndarray, "steps bodies 4"]
     accelerations: Float[np.ndarray, "steps bodies 4 3"]
+    # Only a solver gives these.
+    velocities: Float[np.ndarray, "steps bodies 2 3"] | None = None
+    excess: Float[np.ndarray, "steps bodies 1"] | None = None
 
     def positions(self, scene: Scene) -> Float[np.ndarray, "steps bodies 3"]:
         return self.centres + scene.origin - rotate(scene.centres_of_mass, self.quaternions)
@@ -37,30 +42,30 @@ class Trajectory(Mapping[str, np.ndarray]):
     quaternions [B, N, O, 4]               its orientation, w first
     anchor_accelerations [B, steps, O, 4, 3]   what the network predicted, in metres per frame squared
     valid_obj_mask [B, O], valid_vtx_mask [B, N, O, P]
+    velocities, angular_velocities [B, N, O, 3]   from `hybrid` only, as in a `State`
 
     Each is computed when it is first read, so that reading poses alone does not cost the memory of all points.
     """
 
-    _KEYS = ("obj_positions", "positions", "quaternions", "anchor_accelerations", "valid_obj_mask", "valid_vtx_mask")
-
     def __init__(self, batch: Batch, warmup_frames: int, paths: list[Path]) -> None:
         self.batch, self.warmup_frames, self._pairs = batch, warmup_frames, list(zip(batch.scenes, paths, strict=True))
-        self.num_frames = warmup_frames + len(paths[0].centres)
+        self.num_frames = warmup_frames + min(len(path.centres) for path in paths)
+        self._keys = _KEYS if paths[0].velocities is None else (*_KEYS, "velocities", "angular_velocities")
         self._dtype = np.result_type(*{scene.dtype for scene in batch.scenes})
 
     def __getitem__(self, key: str) -> np.ndarray:
-        if key not in self._KEYS:
+        if key not in self._keys:
             raise KeyError(key)
         return getattr(self, key)
 
     def __contains__(self, key: object) -> bool:
-        return key in self._KEYS
+        return key in self._keys
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._KEYS)
+        return iter(self._keys)
 
     def __len__(self) -> int:
-        return len(self._KEYS)
+        return len(self._keys)
 
     @functools.cached_property
     def valid_obj_mask(self) -> np.ndarray:
@@ -74,28 +79,41 @@ class Trajectory(Mapping[str, np.ndarray]):
     @functools.cached_property
     def obj_positions(self) -> np.ndarray:
         check_points_fit(self.batch, self.num_frames)
-        points, warmup = np.zeros((*self.valid_vtx_mask.shape, 3), self._dtype), self.warmup_frames
+        points = np.zeros((*self.valid_vtx_mask.shape, 3), self._dtype)
         for index, (scene, path) in enumerate(self._pairs):
             rotations, positions = rotation_matrix(path.quaternions), path.positions(scene)
             for number, slot in enumerate(np.flatnonzero(self.valid_obj_mask[index])):
                 body, real = scene.bodies[number], self.batch.point_mask[index, slot]
                 moved = body.shape @ rotations[:, number].mT + positions[:, number, None]
-                points[index, :, slot][:, real] = np.concatenate([body.points[:warmup], moved])
+                points[index, :, slot][:, real] = self._joined(body.points, moved)
         return points
 
     @functools.cached_property
     def positions(self) -> np.ndarray:
-        given = self.warmup_frames
-        return self._padded([np.concatenate([s.positions[:given], path.positions(s)]) for s, path in self._pairs])
+        return self._padded([self._joined(scene.positions, path.positions(scene)) for scene, path in self._pairs])
 
     @functools.cached_property
     def quaternions(self) -> np.ndarray:
-        given = self.warmup_frames
-        return self._padded([np.concatenate([s.quaternions[:given], path.quaternions]) for s, path in self._pairs])
+        return self._padded([self._joined(scene.quaternions, path.quaternions) for scene, path in self._pairs])
+
+    @property
+    def velocities(self) -> np.ndarray:
+        return self._velocities[..., 0, :]
+
+    @property
+    def angular_velocities(self) -> np.ndarray:
+        return self._velocities[..., 1, :]
+
+    @functools.cached_property
+    def _velocities(self) -> np.ndarray:
+        return self._padded([self._joined(scene.velocities, path.velocities) for scene, path in self._pairs])
 
     @functools.cached_property
     def anchor_accelerations(self) -> np.ndarray:
-        return self._padded([path.accelerations for _, path in self._pairs])
+        return self._padded([path.accelerations[self.warmup_frames - self.num_frames :] for _, path in self._pairs])
+
+    def _joined(self, given: np.ndarray, predicted: Any) -> np.ndarray:
+        return np.concatenate([given[: self.num_frames - len(predicted)], predicted])
 
     def _padded(self, by_scene: list[np.ndarray]) -> np.ndarray:
         frames, _, *rest = by_scene[0].shape

@@ -31,7 +31,7 @@ _URDF = """<robot name="body"><link name="base">
 
 
 def import_pybullet() -> ModuleType:
-    with _silence():
+    with silence():
         return require("pybullet", extra="pybullet")
 
 
@@ -61,7 +61,7 @@ class BulletWorld:
         self._pybullet = import_pybullet()
         self._objs, self._step_rate, self._environment = objs, step_rate, environment
         self._bodies: dict[int, tuple[str, float, float, float, float]] = {}  # `add_body`'s arguments, by handle
-        with _silence():
+        with silence():
             self._client = self._pybullet.connect(self._pybullet.DIRECT)
         self._call(
             "setPhysicsEngineParameter",
@@ -110,7 +110,7 @@ class BulletWorld:
         if remainder:
             raise ValueError(f"{self._step_rate} steps a second do not divide into {frame_rate} frames")
         tracks = {key: np.empty((frames, len(self._bodies), width), np.float32) for key, width in TRACKS.items()}
-        with _silence():
+        with silence():
             for frame in range(frames):
                 for _ in range(steps if frame else 0):
                     self._call("stepSimulation")
@@ -125,7 +125,7 @@ class BulletWorld:
         return Recording(name=name, shape=shape, frame_rate=frame_rate, step_rate=self._step_rate, seed=seed, **columns)
 
     def _load(self, obj: bytes, *, size: float, fixed: bool) -> int:
-        with tempfile.TemporaryDirectory() as folder, _silence():
+        with tempfile.TemporaryDirectory() as folder, silence():
             urdf = Path(folder, "body.urdf")
             urdf.write_text(_URDF.format(mass=0 if fixed else 1, mesh="body.obj"))
             urdf.with_suffix(".obj").write_bytes(obj)
@@ -150,7 +150,7 @@ class BulletWorld:
 
 
 @contextlib.contextmanager
-def _silence() -> Iterator[None]:
+def silence() -> Iterator[None]:
     """Discards what C code prints, which `sys.stdout` never sees."""
     sys.stdout.flush()
     sys.stderr.flush()

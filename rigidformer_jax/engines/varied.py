@@ -10,9 +10,10 @@ from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.engines.bullet import BulletWorld
 from rigidformer_jax.engines.movi import NUM_FRAMES
-from rigidformer_jax.engines.primitives import convex, slab, sphere
+from rigidformer_jax.engines.primitives import slab
 from rigidformer_jax.engines.recording import STEP_RATE, Recording
 from rigidformer_jax.geometry.mesh import Mesh, format_obj, joined
+from rigidformer_jax.geometry.primitives import convex, sphere
 from rigidformer_jax.geometry.solid import solid_of_mesh
 from rigidformer_jax.scene.environment import FRAME_RATE
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 import rigidformer_jax.jax_fixes  # noqa: F401  Every module that computes imports this one.
 
@@ -21,6 +21,25 @@ def matmul_f32(left: Float[Array, "... i j"], right: Float[Array, "... j k"]) ->
 
 def rotated(vector: Float[Array, "... 3"], rotation: Float[Array, "... 3 3"]) -> Float[Array, "... 3"]:
     return matmul_f32(vector[..., None, :], rotation.mT)[..., 0, :]
+
+
+def dot(first: Float[ArrayLike, "... n"], second: Float[ArrayLike, "... n"]) -> Float[Array, "..."]:
+    return jnp.multiply(first, second).sum(axis=-1)
+
+
+def length(vector: Float[Array, "... 3"]) -> Float[Array, "..."]:
+    """Its gradient is finite at zero too."""
+    return jnp.sqrt(dot(vector, vector) + 1e-24)
+
+
+def unit(vector: Float[Array, "... 3"]) -> Float[Array, "... 3"]:
+    return vector / length(vector)[..., None]
+
+
+def tangents(normal: Float[Array, "... 3"]) -> Float[Array, "... 2 3"]:
+    """Two unit vectors that make a right-handed frame with a unit normal."""
+    first = unit(jnp.cross(normal, jnp.where(abs(normal[..., 2:]) < 0.7, UP, UP[::-1])))
+    return jnp.stack([first, jnp.cross(normal, first)], axis=-2)
 
 
 class AffineMap(NamedTuple):

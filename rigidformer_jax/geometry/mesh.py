@@ -95,7 +95,7 @@ def parse_obj(content: bytes) -> Mesh:
             needs = "a vertex needs three numbers" if words[0] == "v" else "a face needs three or more vertex numbers"
             raise InputError(f"line {number} is {line[:80]!r}, but {needs}.") from None
         words = []
-    return _checked(np.array(vertices), np.array(faces))
+    return checked_mesh(np.array(vertices), np.array(faces))
 
 
 def format_obj(mesh: Mesh, *, grouped: bool = False) -> bytes:
@@ -148,10 +148,10 @@ def _read_with_trimesh(path: Path) -> Mesh:
                     raise ValueError(f"its {element} list is shorter than its header says")
     except Exception as error:  # trimesh has no exception of its own for a damaged file.
         raise InputError(f"it is damaged, or not a {path.suffix} file ({error}).") from None
-    return _checked(np.concatenate(vertices), np.concatenate(faces))
+    return checked_mesh(np.concatenate(vertices), np.concatenate(faces))
 
 
-def _checked(vertices: np.ndarray, faces: np.ndarray) -> Mesh:
+def checked_mesh(vertices: np.ndarray, faces: np.ndarray) -> Mesh:
     if not len(vertices):
         raise InputError("no vertices were found in it. It is empty, cut short, or not a mesh.")
     finite = np.isfinite(vertices).all(axis=1)

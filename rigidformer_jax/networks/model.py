@@ -14,6 +14,7 @@ from jaxtyping import Array
 from rigidformer_jax.backend import FOLDING_OPTIONS, KernelForm, Precision, kernel_form, resolve
 from rigidformer_jax.errors import InputError, check_model_size, import_named
 from rigidformer_jax.networks.compact.network import Compact
+from rigidformer_jax.networks.hybrid.network import Hybrid
 from rigidformer_jax.networks.layers import Dense
 from rigidformer_jax.networks.network import Mode, Network, Tensors
 from rigidformer_jax.networks.precision import narrow, stored
@@ -68,7 +69,7 @@ class Folds:
         return self._forms[precision, form]
 
 
-NETWORKS: Mapping[str, type[Network]] = {network.kind: network for network in (RigidFormer, Compact)}
+NETWORKS: Mapping[str, type[Network]] = {network.kind: network for network in (RigidFormer, Compact, Hybrid)}
 
 NetworkName = type[Network] | str | None
 _SIZES = {field.name for network in NETWORKS.values() for field in dataclasses.fields(network.config_type)}
@@ -201,11 +202,15 @@ class Model:
 
         return jax.tree.map(mark, self, is_leaf=lambda node: isinstance(node, nnx.Variable))
 
+    def reading(self, scene: Scene) -> Scene:
+        """The scene as this model takes it."""
+        return scene.exact if self.network.limits.solver else scene
+
     def check(self, scene: Scene) -> None:
+        scene = self.reading(scene)
         self.check_view()
         self.check_timing(scene.stride, scene.frame_rate)
-        self.network.limits.check_gravity(np.array(scene.gravity))
-        self.network.limits.check_floor(scene.floor)
+        self.network.limits.check_scene(scene)
         self.network.check(scene)
 
     def check_view(self, view: View = "full") -> None:
@@ -217,7 +222,9 @@ class Model:
             )
 
     def check_timing(self, stride: int, frame_rate: float) -> None:
-        """The time step lives in the weights, so any other would give wrong motion."""
+        """The time step lives in the weights, so any other would give wrong motion. A solver takes any."""
+        if self.network.limits.solver:
+            return
         strides = ", ".join(map(str, self.strides))
         if frame_rate != self.frame_rate:
             raise InputError(

@@ -1,18 +1,27 @@
 """One rigid body: its points in each frame, and what is derived from them."""
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from rigidformer_jax.errors import InputError
+from rigidformer_jax.geometry.decomposition import MOST_CORNERS, exact_solid
 from rigidformer_jax.geometry.farthest import farthest_point_order
-from rigidformer_jax.geometry.solid import Solid, solid_of
+from rigidformer_jax.geometry.mesh import Mesh
+from rigidformer_jax.geometry.primitives import Primitive
+from rigidformer_jax.geometry.solid import CORNERS, Solid, solid_of
 from rigidformer_jax.scene.checks import ANCHORS, Properties, check_finite, check_properties, check_shape, is_collinear
 
 # In metres. Below the first, a misfit is float32 rounding. Up to the second it is sensor noise.
 ROUNDING = 1e-5
 _NOISE = 0.03
+
+
+class SizedMesh(NamedTuple):
+    mesh: Mesh
+    size: float
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,10 +36,42 @@ class Body:
     rotations: Float[np.ndarray, "frames 3 3"]
     properties: Properties
     solid: Solid  # in its own frame: its mesh's convex parts, or else the convex hull of its points
+    # The rest is for a solver.
+    form: Primitive | SizedMesh | None = None  # what the points stand for
+    kinematic: bool = False
+    centre_of_mass: Float[np.ndarray, "3"] | None = None  # in its own frame, if it is not that of uniform density
+    inertia: Float[np.ndarray, "3 3"] | None = None  # likewise, in kg m² about the centre of mass
+    # Linear, of the centre of mass, and angular, at the instants of its first frames. Any later ones were not seen.
+    velocities: Float[np.ndarray, "seen 2 3"] | None = None
 
     def cut(self, frames: slice) -> "Body":
         paths = {name: getattr(self, name)[frames] for name in ("points", "positions", "rotations")}
+        if self.velocities is not None:
+            seen = self.velocities[slice(*frames.indices(len(self.points)))]
+            paths["velocities"] = seen if len(seen) else None
         return dataclasses.replace(self, **paths)
+
+    def exact(self) -> "Body":
+        """With its hollows, its true mass distribution, and only the frames that were seen."""
+        solid = self.solid
+        if isinstance(self.form, SizedMesh):
+            solid = exact_solid(self.form.mesh).scaled(self.form.size)
+        elif (
+            self.form is None
+            and len(solid.parts) == 1
+            and len(np.unique(solid.parts[0], axis=0)) == CORNERS < len(self.shape)
+        ):
+            solid = solid_of(self.shape, most=MOST_CORNERS)
+        if not solid.volume > 1e-7 * solid.radius**3:
+            raise InputError("it has no volume, and the solver needs one. Give a flat body some thickness.")
+        if self.centre_of_mass is not None:
+            solid = solid._replace(centre=self.centre_of_mass)
+        if self.inertia is not None:
+            solid = solid._replace(
+                spread=(np.trace(self.inertia) / 2 * np.eye(3) - self.inertia) / self.properties.mass
+            )
+        seen = self if self.velocities is None else self.cut(slice(len(self.velocities)))
+        return dataclasses.replace(seen, solid=solid)
 
 
 def make_body(

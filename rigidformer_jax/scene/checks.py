@@ -48,11 +48,14 @@ def as_array(value: Any, name: str) -> np.ndarray:
 
 def shaped(value: Any, shape: tuple[int | None, ...], name: str) -> np.ndarray:
     """`value` as an array of this shape, in which None stands for any length."""
-    array = as_array(value, name)
+    check_array_shape(array := as_array(value, name), shape, name)
+    return array
+
+
+def check_array_shape(array: np.ndarray, shape: tuple[int | None, ...], name: str) -> None:
     if array.ndim != len(shape) or any(want not in (None, have) for want, have in zip(shape, array.shape, strict=True)):
         wanted = ", ".join("*" if length is None else str(length) for length in shape)
         raise InputError(f"{name} has shape {list(array.shape)}, but [{wanted}] is needed.")
-    return array
 
 
 def check_version_field(arrays: Mapping[str, Any], known: int) -> None:
@@ -146,6 +149,26 @@ def check_property(name: str, value: float) -> None:
         raise InputError(f"its mass is {value:g}, but it must be positive and finite.")
     if not 0 <= value < np.inf:
         raise InputError(f"its {name} is {value:g}, but it must be finite and not negative.")
+
+
+def check_mass_distribution(
+    points: Float[np.ndarray, "points 3"],
+    centre: Float[np.ndarray, "3"] | None,
+    inertia: Float[np.ndarray, "3 3"] | None,
+) -> None:
+    if centre is not None:
+        check_finite(centre, "its centre of mass")
+        low, high = points.min(axis=0), points.max(axis=0)
+        if (abs(centre - (low + high) / 2) > 0.55 * (high - low)).any():
+            raise InputError(f"its centre of mass {centre.tolist()} lies outside it. Give it in the body's own frame.")
+    if inertia is not None:
+        check_finite(inertia, "its inertia")
+        least, middle, most = np.linalg.eigvalsh(inertia)
+        if abs(inertia - inertia.T).max() > 1e-4 * abs(most) or least <= 0 or most > 1.001 * (least + middle):
+            raise InputError(
+                "no body has its inertia: that must be symmetric, with positive principal moments of which none is "
+                "more than the sum of the others."
+            )
 
 
 def _declared_bytes(archive: zipfile.ZipFile, member: str) -> int:

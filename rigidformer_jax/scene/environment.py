@@ -1,6 +1,11 @@
 """What acts on a scene's bodies from outside. The defaults are the benchmark's. Units are SI, and z is up."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from jaxtyping import ArrayLike, Float
 
 
 class Floor(NamedTuple):
@@ -11,7 +16,20 @@ class Floor(NamedTuple):
     restitution: float = 0.5
 
 
+class Control(NamedTuple):
+    """What acts on the bodies for the whole of a step, in the world frame.
+
+    Attributes:
+        forces: [bodies, 3] in N, at each centre of mass.
+        torques: [bodies, 3] in N m.
+    """
+
+    forces: Float[ArrayLike, "bodies 3"] | None = None
+    torques: Float[ArrayLike, "bodies 3"] | None = None
+
+
 FLOOR = Floor()
+NO_CONTROL = Control()
 GRAVITY = (0.0, 0.0, -10.0)
 GRAVITY_TOLERANCE = 0.5  # m/s² by which a scene's gravity may differ from a network's; admits the Earth's 9.81
 FRAME_RATE = 240

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 from jaxtyping import Float
@@ -11,34 +11,38 @@ from numpy.typing import ArrayLike
 
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.files import PathLike
-from rigidformer_jax.geometry.mesh import Mesh, read_mesh
+from rigidformer_jax.geometry.mesh import Mesh, checked_mesh, read_mesh, tidied
 from rigidformer_jax.geometry.overlap import boxes_meet, room_to_fall
+from rigidformer_jax.geometry.primitives import Primitive
 from rigidformer_jax.geometry.quaternions import rotation_matrix
 from rigidformer_jax.geometry.solid import Solid, part_labels, solid_of
 from rigidformer_jax.physics.flight import displacement, orientation_after
 from rigidformer_jax.scene import checks
-from rigidformer_jax.scene.body import point_order
-from rigidformer_jax.scene.checks import ANCHORS, MAX_BODY_POINTS, check_finite, check_limit, shaped
+from rigidformer_jax.scene.body import SizedMesh, point_order
+from rigidformer_jax.scene.checks import ANCHORS, MAX_BODY_POINTS, as_array, check_finite, check_limit, shaped
 from rigidformer_jax.scene.environment import ALLOWED_DEPTH, Floor
 
 Points = Float[np.ndarray, "points 3"]
+Shape = PathLike | Primitive | Mesh | ArrayLike
 Vectors = Float[np.ndarray, "bodies 3"]
 
 
 def read_shapes(
-    meshes: Sequence[PathLike | Mesh | ArrayLike], names: Sequence[str], max_points: int | None
+    meshes: Sequence[Shape], names: Sequence[str], max_points: int | None, up: str
 ) -> tuple[list[Mesh], list[int]]:
     """Each body's mesh, and how many points it will have. A mesh that is listed several times is read once."""
     if max_points is not None and not ANCHORS <= max_points <= MAX_BODY_POINTS:
         raise InputError(f"max_points is {max_points}, but it must lie between {ANCHORS} and {MAX_BODY_POINTS:,}.")
+    if up not in ("y", "z"):
+        raise InputError(f"up is {up!r}, but it must be 'y' or 'z'.")
     known: dict[object, Mesh] = {}
     read, counts, total = [], [], 0
     # In a list they all stay alive, so that no two have the same id.
     for name, given in zip(names, list(meshes), strict=True):
-        key = os.path.realpath(given) if is_file(given) else id(given)
+        key = os.path.realpath(given) if is_file(given) else given if isinstance(given, Primitive) else id(given)
         with naming(name):
             if key not in known:
-                known[key] = _as_mesh(given)
+                known[key] = given.mesh if isinstance(given, Primitive) else _as_mesh(given, up)
             read.append(known[key])
             counts.append(min(len(known[key].vertices), max_points or sys.maxsize))
             if counts[-1] > MAX_BODY_POINTS:
@@ -48,19 +52,31 @@ def read_shapes(
     return read, counts
 
 
-def _as_mesh(mesh: PathLike | Mesh | ArrayLike) -> Mesh:
-    if is_file(mesh):
-        return read_mesh(mesh)
-    if not isinstance(mesh, Mesh):
-        mesh = Mesh(shaped(mesh, (None, 3), "its array of vertices").astype(np.float64))
-    check_finite(mesh.vertices, "its shape", "point")
-    return mesh
+def _as_mesh(given: Any, up: str) -> Mesh:
+    if is_file(given):
+        mesh = read_mesh(given)
+    elif hasattr(given, "vertices") and not isinstance(given, Mesh):  # such as trimesh's
+        mesh = tidied(
+            checked_mesh(as_array(given.vertices, "its vertices"), as_array(getattr(given, "faces", []), "its faces"))
+        )
+    else:
+        mesh = (
+            given
+            if isinstance(given, Mesh)
+            else Mesh(shaped(given, (None, 3), "its array of vertices").astype(np.float64))
+        )
+        check_finite(mesh.vertices, "its shape", "point")
+    return mesh if up == "z" else Mesh(mesh.vertices[:, [0, 2, 1]] * [1, -1, 1], mesh.faces)
 
 
 def sized_shapes(
-    meshes: Sequence[Mesh], names: Sequence[str], sizes: Float[np.ndarray, " bodies"], max_points: int | None
-) -> tuple[list[Points], list[Solid]]:
-    """Each body's points and solid. Each mesh is thinned and hulled once."""
+    meshes: Sequence[Mesh],
+    given: Sequence[Shape],
+    names: Sequence[str],
+    sizes: Float[np.ndarray, " bodies"],
+    max_points: int | None,
+) -> tuple[list[Points], list[Solid], list[Primitive | SizedMesh]]:
+    """Each body's points, solid and form. Each mesh is thinned and hulled once."""
     points: dict[Mesh, Points] = {}
     for name, mesh in zip(names, meshes, strict=True):
         if mesh not in points:
@@ -69,9 +85,14 @@ def sized_shapes(
                 points[mesh] = mesh.vertices[np.sort(point_order(mesh.vertices, max_points))]
             with naming(name):
                 checks.check_shape(points[mesh])
-    solids = {mesh: solid_of(mesh.vertices, part_labels(mesh)) for mesh in points}
-    sized = list(zip(meshes, sizes, strict=True))
-    return [size * points[mesh] for mesh, size in sized], [solids[mesh].scaled(size) for mesh, size in sized]
+    primitives = {mesh: own for mesh, own in zip(meshes, given, strict=True) if isinstance(own, Primitive)}
+    solids = {
+        mesh: primitives[mesh].solid if mesh in primitives else solid_of(mesh.vertices, part_labels(mesh))
+        for mesh in points
+    }
+    sized = [SizedMesh(*each) for each in zip(meshes, sizes, strict=True)]
+    forms = [primitives[own.mesh].scaled(own.size) if own.mesh in primitives else own for own in sized]
+    return [size * points[mesh] for mesh, size in sized], [solids[mesh].scaled(size) for mesh, size in sized], forms
 
 
 def starting_velocities(count: int, linear: ArrayLike | None, angular: ArrayLike | None) -> list[Vectors]:

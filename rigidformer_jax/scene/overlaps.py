@@ -17,46 +17,43 @@ _OF_LENGTH, _OF_THICKNESS = 0.1, 0.5
 _ROUNDING = 1e-3  # metres
 
 
-def find_overlap(bodies: Sequence[Body], floor: Floor | None) -> str | None:
-    """Describes the first such body, for a rollout from the last two frames."""
+def find_overlap(bodies: Sequence[Body], floor: Floor | None, *, exact: bool = False) -> str | None:
+    """Describes the first such body, for a rollout from the last two frames or, if `exact`, for a solver from the last."""
 
     @functools.cache
     def tolerance(index: int) -> float:
-        solid = bodies[index].solid
-        # The principal axes of a cube are arbitrary, and its own are not.
-        sides = [np.ptp(solid.parts @ axes, axis=(0, 1)) for axes in (np.eye(3), np.linalg.eigh(solid.spread)[1])]
-        thickness, _, length = np.sort(min(sides, key=np.prod))
-        return max(_ROUNDING, min(_OF_LENGTH * length, _OF_THICKNESS * thickness))
+        thickness, _, length = bodies[index].solid.sides
+        return max(0 if exact else _ROUNDING, min(_OF_LENGTH * length, _OF_THICKNESS * thickness))
 
     # Coordinates come first, since NumPy reduces along the last axis many times faster.
     points = [body.rotations[-1] @ body.shape.T + body.positions[-1, :, None] for body in bodies]
     boxes = np.array([(own.min(axis=1), own.max(axis=1)) for own in points])
     height = floor.height if floor else -np.inf
     for index, body in enumerate(bodies):
-        before = height - (body.shape @ body.rotations[-2, 2]).min() - body.positions[-2, 2]
         last = height - boxes[index, 0, 2]
-        if before > _DEEPEST_IN_FLOOR:
-            frame, depth = (-1, last) if last > before + _ROUNDING else (-2, before)
+        before = last if exact else height - (body.shape @ body.rotations[-2, 2]).min() - body.positions[-2, 2]
+        if before > 0 and not body.kinematic and before > (tolerance(index) if exact else _DEEPEST_IN_FLOOR):
+            frame, depth = (-1, last) if exact or last > before + _ROUNDING else (-2, before)
             own = body.positions[frame, 2]
             return (
                 f"body {index}: it reaches {depth:.3g} m under the floor, which is z = {height:g} with z up. Its "
                 f"position is at z = {own:.4g}, and it would rest at z = {own + depth:.4g}."
             )
-        if last > _DEEPEST_IN_FLOOR and last > tolerance(index):
+        if not exact and last > _DEEPEST_IN_FLOOR and last > tolerance(index):
             return (
                 f"body {index}: its last step takes it {last:.3g} m under the floor. It would rest at z = "
                 f"{body.positions[-1, 2] + last:.4g}. Start it higher or slower, or use a smaller stride."
             )
     for first, second in pairs_that_meet(boxes):
+        if bodies[first].kinematic and bodies[second].kinematic:
+            continue
         # Most pairs are told apart by their points, and need no solids.
         apart = (boxes[first] - boxes[second]).sum(axis=0)
         if (apart @ points[first]).min() > (apart @ points[second]).max():
             continue
         if depth := depth_beyond(_parts(bodies[first]), _parts(bodies[second]), min(map(tolerance, (first, second)))):
-            return (
-                f"bodies {first} and {second} overlap by {depth:.3g} m. Move them apart, or split a hollow body into "
-                "closed parts: each part counts as its convex hull."
-            )
+            hollow = ", or split a hollow body into closed parts: each part counts as its convex hull"
+            return f"bodies {first} and {second} overlap by {depth:.3g} m. Move them apart{'' if exact else hollow}."
     return None
 
 

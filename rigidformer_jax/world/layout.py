@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Real
 
 from rigidformer_jax.world.capacity import Capacity, Sizes, assign
 from rigidformer_jax.world.segments import counting, filled
@@ -44,7 +44,7 @@ class Placement(NamedTuple):
     capacity: Capacity
 
     @classmethod
-    def of(cls, sizes: Sizes, strides: Int[np.ndarray, " scenes"], capacity: Capacity) -> "Placement":
+    def of(cls, sizes: Sizes, strides: Real[np.ndarray, " scenes"], capacity: Capacity) -> "Placement":
         groups, per_group, bodies = capacity.groups, capacity.scenes_per_group, sizes.bodies
         assigned = assign(bodies, groups, per_group)
         spare = (0, assigned.size - len(bodies))

@@ -12,19 +12,22 @@ from jaxtyping import Array, Float
 from rigidformer_jax.geometry.arrays import AffineMap
 from rigidformer_jax.geometry.quaternions import IDENTITY, normalised, product, rotation_matrix, to_rotation_vector
 from rigidformer_jax.physics.flight import mean_velocities, orientation_after
-from rigidformer_jax.scene.environment import FLOOR, GRAVITY, Floor
+from rigidformer_jax.scene.environment import FLOOR, GRAVITY, Control, Floor
 from rigidformer_jax.scene.scene import Scene
 from rigidformer_jax.world.capacity import Capacity, Sizes, shared_capacity
 from rigidformer_jax.world.layout import Layout, Placement, on_host
 
 
 class PackedState(NamedTuple):
-    """Units are SI, from `Scene.origin`. Velocities are the means over the step that led here."""
+    """Units are SI, from `Scene.origin`. Velocities are the means over the step that led here, or a solver's own."""
 
     centres: Float[Array, "*T O 3"]  # of mass
     quaternions: Float[Array, "*T O 4"]
     velocities: Float[Array, "*T O 3"]
     angular_velocities: Float[Array, "*T O 3"]
+    # Only a solver has these. See `physics.simulation.Motion`.
+    remainder: Float[Array, "*T O 6"] | None = None
+    excess: Float[Array, "*T O 1"] | None = None
 
     @property
     def pose(self) -> AffineMap:
@@ -64,9 +67,10 @@ class PackedWorld(NamedTuple, Generic[ShapesT]):
     restitution: Float[Array, " O"]
     centres_of_mass: Float[Array, "O 3"]  # in each mesh's frame
     frame_rate: float | np.float32
-    # What the learned networks were trained in. The floor is always at the height of the origin.
+    # The defaults are what the learned networks were trained in. The floor's height is 0, or -inf if there is none.
     gravity: tuple[float, ...] = GRAVITY
     floor: Floor = FLOOR
+    control: Control = Control()
 
     @property
     def stride(self) -> Float[Array, "O 1 1"]:
@@ -102,14 +106,20 @@ def sizes_of(scenes: Sequence[Scene], *, paired: bool) -> Sizes:
 def pack(
     scenes: Sequence[Scene], shapes: type[ShapesT], frames: slice = slice(None), capacity: Capacity | None = None
 ) -> tuple[PackedWorld[ShapesT], PackedState, Placement]:
-    """The world of scenes of one frame rate, and the states of these frames but the first, which gives a velocity."""
-    sizes, strides = sizes_of(scenes, paired=shapes.paired), np.array([scene.stride for scene in scenes], int)
+    """The world of some scenes, and the states of these frames but the first, which gives a velocity.
+
+    Exact scenes, which have one gravity and one floor, give the state of their last frame.
+    """
+    sizes, frame_rate = sizes_of(scenes, paired=shapes.paired), float(scenes[0].frame_rate)
+    strides = np.array([scene.stride * (frame_rate / scene.frame_rate) for scene in scenes])
     placement = Placement.of(sizes, strides, capacity or shared_capacity(sizes))
     properties = np.array([body.properties for scene in scenes for body in scene.bodies])
     mass, friction, restitution = map(placement.in_slots, properties.T)
-    frame_rate = float(scenes[0].frame_rate)
     own = placement.in_slots(np.concatenate([scene.centres_of_mass for scene in scenes]))
     world = PackedWorld(placement.layout, shapes.of(scenes, placement), mass, friction, restitution, own, frame_rate)
+    if scenes[0].is_exact:
+        floor = scenes[0].floor._replace(height=0.0) if scenes[0].floor else FLOOR._replace(height=-np.inf)
+        return world._replace(gravity=scenes[0].gravity, floor=floor), _instant(scenes, placement), placement
 
     centres = np.concatenate([scene.centres[frames] for scene in scenes], axis=1)
     quaternions = np.concatenate([scene.quaternions[frames] for scene in scenes], axis=1)
@@ -118,3 +128,15 @@ def pack(
     fields = zip((centres[1:], quaternions[1:], *velocities), at_rest, strict=True)
     states = (np.stack([placement.in_slots(frame, spare) for frame in values]) for values, spare in fields)
     return world, PackedState(*map(on_host, states)), placement
+
+
+def _instant(scenes: Sequence[Scene], placement: Placement) -> PackedState:
+    centres, quaternions, velocities = (
+        np.concatenate([getattr(scene, name)[-1] for scene in scenes])
+        for name in ("centres", "quaternions", "velocities")
+    )
+    summed = np.concatenate([centres, velocities[:, 0]], axis=1)
+    rest = velocities[:, 0], velocities[:, 1], summed - summed.astype(np.float32), np.zeros((len(centres), 1))
+    return PackedState(
+        placement.in_slots(centres), placement.in_slots(quaternions, IDENTITY), *map(placement.in_slots, rest)
+    ).at(None)

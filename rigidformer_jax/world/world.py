@@ -12,14 +12,18 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.geometry.quaternions import rotate
+from rigidformer_jax.physics.flight import compensated_sum
+from rigidformer_jax.physics.simulation import check_excess
 from rigidformer_jax.scene import checks
 from rigidformer_jax.scene.checks import Properties, as_array, check_finite
-from rigidformer_jax.scene.environment import FLOOR, GRAVITY, GRAVITY_TOLERANCE, Floor
+from rigidformer_jax.scene.environment import FLOOR, GRAVITY, GRAVITY_TOLERANCE, Control, Floor
+from rigidformer_jax.scene.scene import Scene
 from rigidformer_jax.world.packed import PackedState, PackedWorld
 
 Values = ArrayLike | Sequence[float] | Sequence[Sequence[float]]
 PROPERTIES = Properties._fields
 _MOTION = ("positions", "quaternions", "velocities", "angular_velocities")
+_USE_HYBRID = "The weights named hybrid take them."
 _OWN_SHAPES = {"quaternions": (4,), **dict.fromkeys(PROPERTIES, ())}  # for one body; the others are vectors
 
 
@@ -31,9 +35,29 @@ class Limits(NamedTuple):
     speed: float = math.inf  # m/s
     friction: float = math.inf
     restitution: float = math.inf
+    # A solver takes any gravity, floor and time step, exact bodies and forces.
+    solver: bool = False
+
+    def check_scene(self, scene: Scene) -> None:
+        if self.solver:
+            return
+        self.check_gravity(np.array(scene.gravity))
+        self.check_floor(scene.floor)
+        for index, body in enumerate(scene.bodies):
+            if body.kinematic or body.centre_of_mass is not None or body.inertia is not None:
+                what = "kinematic bodies" if body.kinematic else "a given inertia or centre of mass"
+                raise InputError(f"body {index}: the weights were not trained with {what}. {_USE_HYBRID}")
+
+    def check_control(self, control: Control | None) -> None:
+        if control is not None and not isinstance(control, Control):
+            raise InputError(f"expected a Control, not a {type(control).__name__}.")
+        given = [name for name, values in (control or Control())._asdict().items() if values is not None]
+        if given and not self.solver:
+            raise InputError(f"the weights were not trained with {' or '.join(given)}. {_USE_HYBRID}")
 
     def check_gravity(self, gravity: Float[np.ndarray, "... 3"]) -> None:
-        for own in np.reshape(gravity, (-1, 3)):
+        check_finite(gravity, "gravity")
+        for own in () if self.solver else np.reshape(gravity, (-1, 3)):
             if not np.linalg.norm(own - self.gravity) <= GRAVITY_TOLERANCE:
                 raise InputError(
                     f"gravity is {np.round(own.tolist(), 4).tolist()} m/s², but the weights were trained for "
@@ -100,16 +124,20 @@ class State:
     Attributes:
         positions: [bodies, 3] in m, of each mesh's origin.
         quaternions: [bodies, 4], w first.
-        velocities: [bodies, 3] in m/s, of each centre of mass: the mean over the step that led here.
+        velocities: [bodies, 3] in m/s, of each centre of mass. They are those of the instant for `hybrid`, and the
+            mean over the step that led here for the learned networks.
         angular_velocities: [bodies, 3] in rad/s, likewise.
+        flags: [bodies], not 0 if the body's scene has passed a limit of `hybrid`'s solver. Its values are then NaN,
+            and `check` gives the cause.
     """
 
     positions: Float[Array, "bodies 3"]
     quaternions: Float[Array, "bodies 4"]
     velocities: Float[Array, "bodies 3"]
     angular_velocities: Float[Array, "bodies 3"]
-    # What rounding took from `positions`. With it, a scene far from the origin moves as it would near it.
-    _remainder: Float[Array, "bodies 3"] = dataclasses.field(repr=False)
+    flags: Float[Array, " bodies"]
+    # What rounding took from `positions` and `velocities`. With it, a far or fast body moves as any other would.
+    _remainder: Float[Array, "bodies 6"] = dataclasses.field(repr=False)
 
     def __getitem__(self, index: int | slice) -> Self:
         """Indexes a leading axis, such as the frames of a window or the steps of a scan."""
@@ -127,21 +155,15 @@ class State:
             InputError: for a wrong shape or, unless JAX is tracing it, a value that a scene would refuse.
         """
         arrays = replaced("state", _MOTION, values, self.positions.shape[-2], Limits())
-        if "positions" in arrays:
-            arrays["_remainder"] = jnp.zeros_like(arrays["positions"])
+        if "positions" in arrays or "velocities" in arrays:
+            kept = np.repeat([name not in arrays for name in ("positions", "velocities")], 3)
+            leading = jnp.zeros_like(arrays.get("positions", self.positions)[..., :1])
+            arrays["_remainder"] = jnp.where(kept, self._remainder, leading)
         return dataclasses.replace(self, **arrays)
 
-
-class Control(NamedTuple):
-    """What acts on the bodies for the whole of a step, in the world frame.
-
-    Attributes:
-        forces: [bodies, 3] in N, at each centre of mass.
-        torques: [bodies, 3] in N m.
-    """
-
-    forces: Float[ArrayLike, "bodies 3"] | None = None
-    torques: Float[ArrayLike, "bodies 3"] | None = None
+    def check(self) -> None:
+        """Raises an `InputError` that names the cause, if any of `flags` is set. `step` does so outside `jax.jit`."""
+        check_excess(np.asarray(self.flags))
 
 
 class MadeFor(NamedTuple):
@@ -168,17 +190,25 @@ class Packing(NamedTuple):
     def _centres(self, positions: Float[Array, "bodies 3"], quaternions: Float[Array, "bodies 4"]) -> Array:
         return (positions - self.origin) + rotate(self.centre, quaternions)
 
-    def pack(self, state: State) -> PackedState:
-        centres = self._centres(state.positions, state.quaternions) + jax.lax.stop_gradient(state._remainder)
+    def pack(self, state: State, *, solver: bool = False) -> PackedState:
+        centres, remainder = self._centres(state.positions, state.quaternions), jax.lax.stop_gradient(state._remainder)
+        centres, rest = compensated_sum(centres, jnp.zeros(()), remainder[..., :3])
         own = PackedState(centres, state.quaternions, state.velocities, state.angular_velocities)
+        if solver:
+            own = own._replace(
+                remainder=remainder.at[..., :3].set(jax.lax.stop_gradient(rest)), excess=state.flags[..., None]
+            )
         return jax.tree.map(lambda values: values[..., self.body, :], own)
 
     def unpack(self, packed: PackedState) -> State:
         own = jax.tree.map(lambda values: values[..., self.slot, :], packed)
         # Without the barrier, the compiler could cancel a constant origin, and so hide the rounding.
         positions = jax.lax.optimization_barrier(self.origin + (own.centres - rotate(self.centre, own.quaternions)))
-        remainder = jax.lax.stop_gradient(own.centres - self._centres(positions, own.quaternions))
-        return State(positions, own.quaternions, own.velocities, own.angular_velocities, remainder)
+        rounding = own.centres - self._centres(positions, own.quaternions)
+        remainder = jnp.concatenate([rounding, jnp.zeros_like(rounding)], axis=-1)
+        remainder = jax.lax.stop_gradient(remainder if own.remainder is None else remainder + own.remainder)
+        flags = jnp.zeros_like(positions[..., 0]) if own.excess is None else own.excess[..., 0]
+        return State(positions, own.quaternions, own.velocities, own.angular_velocities, flags, remainder)
 
 
 @jax.tree_util.register_dataclass
@@ -243,5 +273,11 @@ class World:
         """False for the repeats that fill a batch of windows up to a fixed length."""
         return self.packing.body[self.packing.slot] == jnp.arange(len(self.packing.slot))
 
-    def packed(self) -> PackedWorld:
-        return self.packing.world._replace(**{name: getattr(self, name)[self.packing.body] for name in PROPERTIES})
+    def packed(self, control: Control | None = None) -> PackedWorld:
+        body, packed = self.packing.body, self.packing.world
+        packed = packed._replace(**{name: getattr(self, name)[body] for name in PROPERTIES})
+        if not self.made_for.limits.solver:
+            return packed
+        floor = self.floor._replace(height=0.0) if self.floor else packed.floor
+        control = jax.tree.map(lambda values: values[body], control or Control())
+        return packed._replace(gravity=self.gravity, floor=floor, control=control)  # type: ignore[arg-type]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import rigidformer_jax as rf
-from rigidformer_jax.engines.primitives import cube, sphere
+from rigidformer_jax.geometry.primitives import cube, sphere
 from tests.models import converted
 from tests.scenes import MATERIAL
 

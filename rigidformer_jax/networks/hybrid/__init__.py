@@ -1,0 +1,1 @@
+"""Exact contact physics, with a learned correction."""

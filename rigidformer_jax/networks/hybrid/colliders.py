@@ -1,0 +1,179 @@
+"""Bodies as the contact solver reads them, in arrays of static shape."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from rigidformer_jax.backend import contact_batches
+from rigidformer_jax.geometry.polytope import polytope_of
+from rigidformer_jax.geometry.primitives import BOX_CORNERS, Primitive, Swept
+from rigidformer_jax.geometry.solid import principal_axes
+from rigidformer_jax.physics.convex import Hulls, Parts
+from rigidformer_jax.physics.islands import BatchShape
+from rigidformer_jax.physics.simulation import Budget
+from rigidformer_jax.scene.body import Body
+from rigidformer_jax.scene.checks import ANCHORS
+from rigidformer_jax.scene.scene import Scene
+from rigidformer_jax.world.capacity import round_up
+from rigidformer_jax.world.layout import Placement, on_host
+from rigidformer_jax.world.packed import Shapes
+from rigidformer_jax.world.segments import filled, starts
+
+MAX_ISLAND = 256  # bodies
+_PAIRS_PER_PART = 16
+_MANIFOLDS_PER_BODY = 12  # in an island. A block of cubes, which touch at their corners too, has about 10.
+_MOST_MANIFOLDS = 4096
+
+
+class Colliders(Shapes):
+    scene: Int[Array, " O"]
+    free: Bool[Array, " O"]
+    moments: Float[Array, "O 3"]
+    axes: Float[Array, "O 4"]
+    size: Float[Array, " O"]
+    reach: Float[Array, " O"]
+    anchor_points: Float[Array, "O 4 3"]
+    parts: Parts
+    hulls: Hulls
+    budget: Budget = struct.field(pytree_node=False)
+
+    paired = False
+
+    @classmethod
+    def of(cls, scenes: Sequence[Scene], placement: Placement) -> Self:
+        bodies, slot, slots = [body for scene in scenes for body in scene.bodies], placement.slot, placement.num_slots
+        centres = np.array([body.solid.centre for body in bodies])
+        moments, axes = principal_axes(np.array([body.solid.spread for body in bodies]))
+        forms = [_form(body) for body in bodies]
+        anchors = np.array([body.shape[body.order[:ANCHORS]] for body in bodies]) - centres[:, None]
+
+        counts = np.array([len(form.parts) for form in forms])
+        room = slots if counts.max() == 1 else round_up(max(32, slots, int(counts.sum())), 2)
+        first, sizes = starts(placement.sizes.bodies), placement.sizes
+        return cls(
+            on_host(filled(slots, slot, slot[first][sizes.scene], -1)),
+            on_host(placement.in_slots(np.array([not body.kinematic for body in bodies])) > 0),
+            placement.in_slots(moments, 1),
+            placement.in_slots(axes, np.eye(4)[0]),
+            placement.in_slots(np.array([form.size for form in forms]), 1),
+            placement.in_slots(np.array([form.reach for form in forms])),
+            placement.in_slots(anchors),
+            *tables(
+                [part for form in forms for part in form.parts],
+                np.repeat(slot, counts),
+                centres.repeat(counts, 0),
+                room,
+            ),
+            _budget(placement, room, extra_parts=int(np.add.reduceat(counts - 1, first).max())),
+        )
+
+    def anchors(self) -> Float[Array, "O 4 3"]:
+        return self.anchor_points
+
+
+class Part(NamedTuple):
+    hull: tuple[bytes, float, float]  # a `Swept` within the unit ball, as a key that equal shapes share
+    scale: float
+    centre: Float[np.ndarray, "3"]  # in the body's frame
+    half_extents: Float[np.ndarray, "3"]
+
+    @classmethod
+    def of(cls, swept: Swept) -> Self:
+        low, high = swept.corners.min(axis=0), swept.corners.max(axis=0)
+        corners = swept.corners - (centre := (low + high) / 2)
+        scale = np.sqrt(np.square(corners).sum(axis=1).max()) + swept.disc + swept.ball
+        key = ((corners / scale).round(7) + 0.0).tobytes(), round(swept.disc / scale, 7), round(swept.ball / scale, 7)
+        return cls(key, scale, centre, (high - low) / 2 + swept.disc * np.array([1, 1, 0]))
+
+
+class _Form(NamedTuple):
+    parts: list[Part]
+    size: float
+    reach: float
+
+
+def _form(body: Body) -> _Form:
+    solid = body.solid
+    if isinstance(body.form, Primitive):
+        parts, sides = _primitive_parts(body.form)
+    else:
+        parts, sides = [Part.of(Swept(corners)) for corners in solid.parts], solid.sides
+    is_ball = len(parts) == 1 and not parts[0].half_extents.any() and not solid.centre.any()
+    # A thin body needs finer substeps than its length would give it.
+    size = max(float(np.prod(sides) ** (1 / 3)), sides.max() / 4)
+    return _Form(parts, size, 0.0 if is_ball and not np.ptp(np.linalg.eigvalsh(solid.spread)) else solid.radius)
+
+
+@functools.lru_cache(maxsize=1024)
+def _primitive_parts(primitive: Primitive) -> tuple[list[Part], Float[np.ndarray, "3"]]:
+    return [Part.of(primitive.swept)], primitive.bounds
+
+
+def tables(parts: Sequence[Part], owners: np.ndarray, centres: np.ndarray, room: int) -> tuple[Parts, Hulls]:
+    numbers = {key: number for number, key in enumerate(dict.fromkeys(part.hull for part in parts))}
+    hulls = [_hull(*key) for key in numbers]
+    # Few sizes occur, so that scenes of different shapes share a compiled program.
+    corners = next(count for count in (8, 64, 256) if count >= max(len(hull.corners) for hull in hulls))
+    faces = max(2 * corners - 4, *(len(hull.normals) for hull in hulls))
+    lengths = corners, faces, faces, faces
+    hulls += hulls[-1:] * (max(8, 2 ** (len(hulls) - 1).bit_length()) - len(hulls))
+    columns = list(zip(*hulls, strict=True))
+    padded = [
+        np.stack([x[np.minimum(np.arange(n), len(x) - 1)] for x in column])
+        for column, n in zip(columns, lengths, strict=False)
+    ]
+    padded[3] = padded[3][..., : min(corners, _FACE_CORNERS)]
+
+    def column(values: object, spare: float, dtype: type = np.float32) -> Array:
+        array = np.asarray(values, dtype)
+        return on_host(np.concatenate([array, np.full((room - len(array), *array.shape[1:]), spare, dtype)]))
+
+    keys, scales, middles, half_extents = zip(*parts, strict=True)
+    indices = column(owners, -1, np.int32), column([numbers[key] for key in keys], 0, np.int32)
+    table = Parts(*indices, column(scales, 1), column(middles - centres, 0), column(half_extents, 0))
+    return table, Hulls(*map(on_host, padded), *(on_host(np.array(radii, np.float32)) for radii in columns[4:]))
+
+
+_FACE_CORNERS = 16
+
+
+@functools.lru_cache(maxsize=4096)
+def _hull(content: bytes, disc: float, ball: float) -> Hulls:
+    corners = np.frombuffer(content).reshape(-1, 3)
+    if disc or ball:
+        normals = np.array([[0, 0, -1], [0, 0, 1.0]])
+        arrays = corners, normals, corners[[-1, -1], 2], np.zeros((2, _FACE_CORNERS))
+    elif len(corners) == 8 and np.array_equal(corners, BOX_CORNERS * (sides := 2 * corners[-1])):
+        box = _unit_box()
+        arrays = box.corners * sides, box.normals, abs(box.normals) @ sides / 2, box.faces
+    else:
+        arrays = polytope_of(corners, _FACE_CORNERS)
+    return Hulls(*(on_host(x.astype(np.int32 if x is arrays[3] else np.float32)) for x in arrays), disc, ball)  # type: ignore[call-arg]
+
+
+_unit_box = functools.cache(lambda: polytope_of(BOX_CORNERS, _FACE_CORNERS))
+
+
+def _budget(placement: Placement, parts: int, *, extra_parts: int) -> Budget:
+    """`extra_parts` is the most that one scene has besides one for each body."""
+    scenes, largest = placement.layout.stride.size, int(placement.sizes.bodies.max())
+    bodies = 1 if largest == 1 and scenes > 1 else max(4, 2 ** (largest - 1).bit_length())
+    extra = extra_parts and max(16, 2 ** (extra_parts - 1).bit_length())
+    own = bodies + extra
+    pairs = 0 if bodies == 1 else min(scenes * own * (own - 1) // 2, _PAIRS_PER_PART * parts)
+
+    chunk, width = contact_batches()
+    top, batches = min(bodies, MAX_ISLAND), []
+    for size in sorted({size for size in (1, 4, 16, 32, 64, 128) if size < top} | {top}):
+        batches.append((size, min(size * (size + 1) // 2, _MANIFOLDS_PER_BODY * size)))
+    if extra:
+        batches.append((top, min(batches[-1][1] + 4 * extra, _MOST_MANIFOLDS)))
+    shapes = []
+    for size, load in batches:
+        manifolds = max(load, min(width, scenes * bodies * load // size))
+        shapes.append(BatchShape(size, max(1, manifolds // max(1, 4 * load // 5)), manifolds))
+    return Budget(pairs, chunk, tuple(shapes))
