@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 if TYPE_CHECKING:
     import jax
@@ -18,6 +18,7 @@ _TINY = 1e-12
 # `q[_INDICES] * _SIGNS` is the matrix that multiplies by q from the right. Its lower right is minus a cross product's.
 _INDICES = np.array([[0, 1, 2, 3], [1, 0, 3, 2], [2, 3, 0, 1], [3, 2, 1, 0]], np.int32)
 _SIGNS = np.array([[1, -1, -1, -1], [1, 1, 1, -1], [1, -1, 1, 1], [1, 1, -1, 1]], np.float32)
+_OTHER_AXES = np.array([[1, 2], [0, 2], [0, 1]], np.int32)
 
 
 def _precise(array: AnyArray) -> AnyArray:
@@ -30,6 +31,16 @@ def _sum(terms: Float[AnyArray, "... n"]) -> Float[AnyArray, "..."]:
     return sum((terms[..., index] for index in range(1, terms.shape[-1])), terms[..., 0])
 
 
+def _take(values: Float[AnyArray, "... n"], indices: Int[np.ndarray, "i j"]) -> Float[AnyArray, "... i j"]:
+    """`values[..., indices]`, whose gradient would be a scatter. To make that reproducible, a GPU sorts its entries."""
+    if isinstance(values, np.ndarray):
+        return values[..., indices]
+    taken = values[..., 0, None, None]
+    for index in range(1, indices.max() + 1):
+        taken = values.__array_namespace__().where(indices == index, values[..., index, None, None], taken)
+    return taken
+
+
 def normalised(wxyz: Float[AnyArray, "... 4"]) -> Float[AnyArray, "... 4"]:
     return wxyz / wxyz.__array_namespace__().sqrt(_sum(wxyz**2)[..., None])
 
@@ -38,8 +49,8 @@ def rotation_matrix(wxyz: Float[AnyArray, "... 4"]) -> Float[AnyArray, "... 3 3"
     """The rotation of a quaternion of any length."""
     unit = normalised(_precise(wxyz))
     w, v = unit[..., :1, None], unit[..., 1:]
-    diagonal = 1 - 2 * (v[..., [1, 0, 0], None] ** 2 + v[..., [2, 2, 1], None] ** 2)
-    others = 2 * (v[..., None] * v[..., None, :] + w * unit[..., _INDICES[1:, 1:]] * -_SIGNS[1:, 1:])
+    diagonal = 1 - 2 * _sum(_take(v, _OTHER_AXES) ** 2)[..., None]
+    others = 2 * (v[..., None] * v[..., None, :] + w * _take(unit, _INDICES[1:, 1:]) * -_SIGNS[1:, 1:])
     return unit.__array_namespace__().where(np.eye(3, dtype=bool), diagonal, others)
 
 
@@ -53,7 +64,7 @@ def conjugate(wxyz: Float[AnyArray, "... 4"]) -> Float[AnyArray, "... 4"]:
 
 def product(first: Float[AnyArray, "... 4"], second: Float[AnyArray, "... 4"]) -> Float[AnyArray, "... 4"]:
     """The rotation `second` followed by `first`. Unlike SciPy's, it lets the NaN after a scene's end pass through."""
-    return _sum(first[..., None, :] * second[..., _INDICES] * _SIGNS)
+    return _sum(first[..., None, :] * _take(second, _INDICES) * _SIGNS)
 
 
 def from_rotation_vector(vector: Float[AnyArray, "... 3"]) -> Float[AnyArray, "... 4"]:

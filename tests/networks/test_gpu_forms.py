@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from rigidformer_jax.geometry.quaternions import product, rotation_matrix
 from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.precision import matmul, stored
 from rigidformer_jax.networks.rigidformer import attention
@@ -53,6 +54,15 @@ def test_the_pools_gradient_scatters_nothing_and_keeps_nothing_for_each_point(mo
     assert "scatter" not in jax.jit(jax.grad(total)).lower(x).as_text()
     kept = [jax.tree.leaves(jax.eval_shape(lambda x: jax.vjp(total, x)[1], points)) for points in (x, x[:, :, :8])]
     assert kept[0] and kept[0] == kept[1]
+
+
+def test_quaternions_give_what_they_do_on_the_host_and_their_gradient_scatters_nothing():
+    def composed(pair):
+        return rotation_matrix(product(*pair))
+
+    pair = normal(0, 2, 5, 4)
+    np.testing.assert_allclose(jax.jit(composed)(pair), composed(pair), atol=1e-6)
+    assert "stablehlo.scatter" not in jax.jit(jax.jacrev(composed)).lower(pair).as_text()
 
 
 @pytest.mark.parametrize(
