@@ -149,7 +149,8 @@ class Devices:
 
     def shard(self, shards: Sequence[Tree]) -> Tree:
         """Puts one shard on each of this host's devices."""
-        return jax.tree.map(lambda *x: jax.make_array_from_process_local_data(self._sharded, np.stack(x)), *shards)
+        # One call for the whole tree takes less than half the host's time of one for each array.
+        return jax.make_array_from_process_local_data(self._sharded, jax.tree.map(lambda *x: np.stack(x), *shards))
 
     def lower(self, shard: PackedWindows) -> jax.stages.Lowered:
         """`(state, windows, stop) -> (state, report)` for shards shaped like this one."""
