@@ -1,8 +1,11 @@
 """Every choice that depends on the device: precision, the form of kernels, and the compiler's options."""
 
+import functools
+import importlib
 from typing import Literal, get_args
 
 import jax
+import threadpoolctl
 
 from rigidformer_jax.errors import InputError
 
@@ -82,6 +85,17 @@ def contact_batches() -> tuple[int, int]:
     A CPU gains by skipping empty batches, and a GPU by launching few kernels.
     """
     return (32768, 32768) if _on_gpu() else (32, 32)
+
+
+@functools.cache
+def keep_lapack_to_one_thread() -> None:
+    """On a CPU, JAX factorises with SciPy's OpenBLAS, which from 200 rows on uses threads that spin as they wait.
+
+    Beside any other work, that makes a pile's solve a hundred times as slow. The limit holds for the whole process.
+    """
+    importlib.import_module("scipy.linalg")
+    blas = threadpoolctl.ThreadpoolController().select(user_api="blas")
+    blas.select(filepath=[own["filepath"] for own in blas.info() if "numpy" not in own["filepath"]]).limit(limits=1)
 
 
 def search_blocking() -> tuple[int, int, int]:

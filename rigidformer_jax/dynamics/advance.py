@@ -49,12 +49,20 @@ def unroll(
     steps: int,
     precision: Precision,
     controls: Control = NO_CONTROL,
+    needed: Array | int | None = None,
 ) -> tuple[PackedState, Step]:
-    """Steps on from a state with T = 1. Returns the last such state, and all steps along the time axis."""
+    """Steps on from a state with T = 1. Returns the last such state, and all steps along the time axis.
+
+    Args:
+        needed: how many of the steps a solver is to take. In the others no time passes, and they cost nothing.
+    """
     context = network.context(world.layout, world.shapes, Mode(precision))
 
-    def body(state: PackedState, control: Control) -> tuple[PackedState, Step]:
-        step = advance(network, world._replace(control=control), context, state, Mode(precision))
+    def body(state: PackedState, inputs: tuple[Control, Array]) -> tuple[PackedState, Step]:
+        frame_rate = world.frame_rate if needed is None else jnp.where(inputs[1] < needed, world.frame_rate, jnp.inf)
+        step = advance(
+            network, world._replace(control=inputs[0], frame_rate=frame_rate), context, state, Mode(precision)
+        )
         return step.state, jax.tree.map(lambda values: values[0], step)
 
-    return jax.lax.scan(body, state, controls, length=steps)
+    return jax.lax.scan(body, state, (controls, None if needed is None else jnp.arange(steps)), length=steps)

@@ -16,7 +16,7 @@ from rigidformer_jax.dynamics.step import check_starts, read_batch
 from rigidformer_jax.dynamics.trajectory import Path, Trajectory
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.networks.model import Flat, Model
-from rigidformer_jax.physics.simulation import cause_of
+from rigidformer_jax.physics.system import cause_of
 from rigidformer_jax.scene.batch import Batch
 from rigidformer_jax.scene.checks import MAX_ARRAY_BYTES, MAX_FRAMES, as_array, check_finite, check_limit, shaped
 from rigidformer_jax.scene.environment import NO_CONTROL, Control
@@ -124,9 +124,11 @@ def _checked_controls(controls: Control, batch: Batch, steps: set[int]) -> Contr
 
 
 def _chunk(
-    network: Flat, world: PackedWorld, state: PackedState, controls: Control, precision: Precision
+    network: Flat, world: PackedWorld, state: PackedState, controls: Control, needed: int | None, precision: Precision
 ) -> tuple[PackedState, Path]:
-    state, steps = unroll(network.unflatten(), world, state, steps=CHUNK, precision=precision, controls=controls)
+    state, steps = unroll(
+        network.unflatten(), world, state, steps=CHUNK, precision=precision, controls=controls, needed=needed
+    )
     path = Path(steps.state.centres, steps.state.quaternions, steps.prediction.acceleration)
     if state.excess is not None:
         path = path._replace(velocities=jnp.stack(steps.state[2:4], axis=2), excess=steps.state.excess)
@@ -135,7 +137,7 @@ def _chunk(
 
 @functools.cache
 def _compiled_chunk(**options: bool | str) -> jax.stages.Wrapped:
-    return jax.jit(_chunk, static_argnums=4, compiler_options=options)
+    return jax.jit(_chunk, static_argnums=5, compiler_options=options)
 
 
 def run_chunks(
@@ -150,10 +152,12 @@ def run_chunks(
 ) -> Path:
     world, state = jax.device_put((world, state))
     chunk = _compiled_chunk(**rollout_options(precision, bodies=len(world.mass), tuned=tuned))
+    if state.excess is not None:  # With forces or without, a solver has one program.
+        controls = Control(*(np.zeros((steps, len(world.mass), 3), np.float32) if x is None else x for x in controls))
     controls, chunks = jax.tree.map(lambda x: np.pad(x, [(0, -steps % CHUNK), (0, 0), (0, 0)]), controls), []
     for first in range(0, steps, CHUNK):
         own = jax.tree.map(lambda values: values[first : first + CHUNK], controls)  # noqa: B023
-        state, path = chunk(network, world, state, own, precision)
+        state, path = chunk(network, world, state, own, None if state.excess is None else steps - first, precision)
         chunks.append(jax.copy_to_host_async(path))
     return jax.tree.map(lambda *arrays: np.concatenate(arrays)[:steps], *chunks)
 

@@ -44,6 +44,10 @@ class Contacts(NamedTuple):
     real: Bool[Array, "*M 4"]
     size: Float[Array, "*M"]  # of the smaller body
 
+    def owner(self, free: Bool[Array, " O"]) -> Int[Array, " M"]:
+        """One of each manifold's bodies that is free."""
+        return jnp.where(free[self.bodies[:, 1]], self.bodies[:, 1], self.bodies[:, 0])
+
     def relative(self, linear: Float[Array, "O 3"], angular: Float[Array, "O 3"]) -> Float[Array, "M 4 3"]:
         """The second body's velocity or acceleration at each point, less the first's."""
         both = linear[self.bodies][:, None] + jnp.cross(angular[self.bodies][:, None], self.arms)
@@ -164,7 +168,9 @@ class _Impacts(NamedTuple):
     left: Float[Array, "C 4"]  # of the substep, after it
 
 
-def _impacts(problem: Problem, gaps: Array, restitution: Array, u: Array, a: Array, h: Array, size: Array, slowest: Array) -> _Impacts:
+def _impacts(
+    problem: Problem, gaps: Array, restitution: Array, u: Array, a: Array, h: Array, size: Array, slowest: Array
+) -> _Impacts:
     """Each point's time of impact in free flight, so that a bounce does not depend on where in a substep it falls."""
     gaps = jnp.where(gaps > -_TOUCH * size, gaps, -_TOUCH * size)
     squared = u**2 - 2 * a * jnp.maximum(gaps, 0)

@@ -75,7 +75,7 @@ def find_islands(
         shapes: from small to large.
     """
     linked = jnp.where(free.all(axis=1, keepdims=True), pairs, 0)
-    label = _components(linked, bodies)
+    label = components(linked, bodies)
     pair_label = jnp.where(free.any(axis=1), label[jnp.where(free[:, 0], *pairs.T)], bodies)
     size = jnp.zeros(bodies, int).at[label].add(1)
     load, is_needed = (
@@ -104,7 +104,7 @@ def find_islands(
     )
 
 
-def _components(links: Int[Array, "M 2"], nodes: int) -> Int[Array, " nodes"]:
+def components(links: Int[Array, "M 2"], nodes: int) -> Int[Array, " nodes"]:
     """Labels each node with the lowest that it is linked to, by hooking and shortcuts (Shiloach and Vishkin 1982)."""
 
     def merge(label: Array) -> Array:

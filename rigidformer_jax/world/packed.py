@@ -25,7 +25,7 @@ class PackedState(NamedTuple):
     quaternions: Float[Array, "*T O 4"]
     velocities: Float[Array, "*T O 3"]
     angular_velocities: Float[Array, "*T O 3"]
-    # Only a solver has these. See `physics.simulation.Motion`.
+    # Only a solver has these. See `physics.system.Motion`.
     remainder: Float[Array, "*T O 6"] | None = None
     excess: Float[Array, "*T O 1"] | None = None
 
@@ -66,7 +66,7 @@ class PackedWorld(NamedTuple, Generic[ShapesT]):
     friction: Float[Array, " O"]
     restitution: Float[Array, " O"]
     centres_of_mass: Float[Array, "O 3"]  # in each mesh's frame
-    frame_rate: float | np.float32
+    frame_rate: float | np.float32 | Array
     # The defaults are what the learned networks were trained in. The floor's height is 0, or -inf if there is none.
     gravity: tuple[float, ...] = GRAVITY
     floor: Floor = FLOOR

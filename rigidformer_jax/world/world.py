@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.geometry.quaternions import rotate
 from rigidformer_jax.physics.flight import compensated_sum
-from rigidformer_jax.physics.simulation import check_excess
+from rigidformer_jax.physics.system import check_excess
 from rigidformer_jax.scene import checks
 from rigidformer_jax.scene.checks import Properties, as_array, check_finite
 from rigidformer_jax.scene.environment import FLOOR, GRAVITY, GRAVITY_TOLERANCE, Control, Floor

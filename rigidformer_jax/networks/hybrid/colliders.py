@@ -8,13 +8,13 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from rigidformer_jax.backend import contact_batches
+from rigidformer_jax.backend import contact_batches, keep_lapack_to_one_thread
 from rigidformer_jax.geometry.polytope import polytope_of
 from rigidformer_jax.geometry.primitives import BOX_CORNERS, Primitive, Swept
 from rigidformer_jax.geometry.solid import principal_axes
 from rigidformer_jax.physics.convex import Hulls, Parts
 from rigidformer_jax.physics.islands import BatchShape
-from rigidformer_jax.physics.simulation import Budget
+from rigidformer_jax.physics.system import Budget
 from rigidformer_jax.scene.body import Body
 from rigidformer_jax.scene.checks import ANCHORS
 from rigidformer_jax.scene.scene import Scene
@@ -24,7 +24,7 @@ from rigidformer_jax.world.packed import Shapes
 from rigidformer_jax.world.segments import filled, starts
 
 MAX_ISLAND = 256  # bodies
-_PAIRS_PER_PART = 16
+_PAIRS_PER_PART = 8  # and twice that for the first parts, which may be one dense pile
 _MANIFOLDS_PER_BODY = 12  # in an island. A block of cubes, which touch at their corners too, has about 10.
 _MOST_MANIFOLDS = 4096
 
@@ -164,12 +164,17 @@ def _budget(placement: Placement, parts: int, *, extra_parts: int) -> Budget:
     bodies = 1 if largest == 1 and scenes > 1 else max(4, 2 ** (largest - 1).bit_length())
     extra = extra_parts and max(16, 2 ** (extra_parts - 1).bit_length())
     own = bodies + extra
-    pairs = 0 if bodies == 1 else min(scenes * own * (own - 1) // 2, _PAIRS_PER_PART * parts)
+    pairs = (
+        0 if bodies == 1 else min(scenes * own * (own - 1) // 2, _PAIRS_PER_PART * (parts + min(parts, 2 * MAX_ISLAND)))
+    )
 
     chunk, width = contact_batches()
-    top, batches = min(bodies, MAX_ISLAND), []
-    for size in sorted({size for size in (1, 4, 16, 32, 64, 128) if size < top} | {top}):
-        batches.append((size, min(size * (size + 1) // 2, _MANIFOLDS_PER_BODY * size)))
+    # Each shape of batch takes some seconds to compile.
+    top = min(bodies, MAX_ISLAND)
+    sizes = [size for size in (1, 4, 16, 64) if size <= top // 4 and (scenes > 1 or top > 4)] + [top]
+    batches = [(size, min(size * (size + 1) // 2, _MANIFOLDS_PER_BODY * size)) for size in sizes]
+    if top > 32:
+        keep_lapack_to_one_thread()
     if extra:
         batches.append((top, min(batches[-1][1] + 4 * extra, _MOST_MANIFOLDS)))
     shapes = []

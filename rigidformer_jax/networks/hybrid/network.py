@@ -18,7 +18,8 @@ from rigidformer_jax.networks.hybrid.colliders import Colliders
 from rigidformer_jax.networks.layers import Dense
 from rigidformer_jax.networks.network import Mode, Network, Prediction
 from rigidformer_jax.physics.impulses import Contacts, Materials
-from rigidformer_jax.physics.simulation import Bodies, Motion, Setting, simulate
+from rigidformer_jax.physics.simulation import simulate
+from rigidformer_jax.physics.system import Bodies, Motion, Setting
 from rigidformer_jax.scene.checks import check_limit
 from rigidformer_jax.scene.environment import FLOOR
 from rigidformer_jax.scene.scene import Scene
