@@ -1,7 +1,6 @@
 """`reset` and `step`: the simulator as a pure function, for users' own loops."""
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Mapping, Sequence
 
@@ -130,9 +129,11 @@ def step(model: Model, world: World, state: State, control: Control | None = Non
     )
     network, precision = Flat.of(model.network), resolve(model.precision)
     if model.mode:
-        return _advance(model.mode.fork(), None, (network, world, state, control))
+        return _recomputed(model.mode.fork(), None, (network, world, state, control))
     if model.network.limits.solver:
-        state = _step(precision, None, (network, world, state, control))
+        # One program serves with forces and without.
+        control = Control(*(jnp.zeros_like(state.velocities) if x is None else x for x in control))
+        state = _solver_step(precision, None, (network, world, state, control))
         if not is_traced(state):
             state.check()
         return state
@@ -180,8 +181,6 @@ def _context(network: Flat, layout: Layout, shapes: Shapes, precision: Precision
     return network.unflatten().context(layout, shapes, Mode(precision))
 
 
-# A gradient keeps only the state of each step, and computes the network's activations again.
-@functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=0)
 def _advance(mode: Mode | Precision, prepared: Prepared | None, inputs: Inputs) -> State:
     (flat, world, state, control), mode = inputs, mode if isinstance(mode, Mode) else Mode(mode)
     packed, network = world.packed(control), prepared[0].unflatten() if prepared else flat.unflatten().frozen()
@@ -204,6 +203,8 @@ def _unfolded_jvp(precision: Precision, primals: tuple[Prepared, Inputs], tangen
     return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
 
 
-_step = jax.jit(_advance, static_argnums=0)
+# A gradient keeps only the state of each step, and computes the activations again. A solver does that by itself.
+_recomputed = jax.checkpoint(_advance, prevent_cse=False, static_argnums=(0,))
+_step, _solver_step = jax.jit(_recomputed, static_argnums=0), jax.jit(_advance, static_argnums=0)
 _step_with_exact_derivatives = jax.custom_jvp(_step, nondiff_argnums=(0,))
 _step_with_exact_derivatives.defjvp(_unfolded_jvp, symbolic_zeros=True)

@@ -17,6 +17,8 @@ from rigidformer_jax.physics.islands import Batch, BatchShape, Islands, most_bat
 from rigidformer_jax.physics.loops import batch_max, bounded_while
 from rigidformer_jax.physics.solver import Problem, solve
 
+# Of sqrt(gravity * size). What gravity adds in a substep is no impact, or bodies would never come to rest.
+IMPACT = 0.1
 _TOUCH = 1e-3  # of a contact's size
 
 
@@ -126,14 +128,17 @@ def _batch_changes(
     )
     problem = problem._replace(scale=problem.island_max(jax.lax.stop_gradient(jnp.maximum(pull, length(a)) * h)))
 
-    # What gravity adds in a substep is no impact, or bodies would never come to rest.
     weight = abs(dot(both.acceleration, contacts.normal[:, None])).max(axis=1, keepdims=True)
-    impact = _impacts(problem, gaps, restitution, u[..., 0], a[..., 0], h, size, 0.01 * (weight + 0.01 * pull) * size)
+    impact = _impacts(
+        problem, gaps, restitution, u[..., 0], a[..., 0], h, size, IMPACT**2 * (weight + 0.01 * pull) * size
+    )
     rebound = restitution * impact.speed
     end_gap = impact.hits * jnp.maximum(rebound * impact.left + a[..., 0] * impact.left**2 / 2, 0)
     end_speed = impact.hits * jnp.maximum(rebound + a[..., 0] * impact.left, 0)
     h3, normal = h[..., None], np.eye(3, dtype=np.float32)[0]
-    mean = u + a * h3 / 2 + ((gaps - end_gap) / h)[..., None] * normal
+    # Friction has no hold on the way before an impact.
+    held = jnp.where(impact.hits[..., None] & (normal == 0), (impact.left / h)[..., None], 1)
+    mean = (u + a * h3 / 2) * held + ((gaps - end_gap) / h)[..., None] * normal
     end = u + a * h3 - end_speed[..., None] * normal
 
     def solve_one(real: Array, free_velocity: Array) -> tuple[Array, tuple]:

@@ -31,56 +31,77 @@ class Manifold(NamedTuple):
     real: Bool[Array, "*pairs 4"]
 
 
+class Nearest(NamedTuple):
+    """How two parts lie to each other. It has no derivative."""
+
+    normal: Vector
+    distance: Float[Array, ""]  # along the normal, without the balls
+    witnesses: Float[Array, "2 3"]  # the nearest point of each, likewise
+    face: Int[Array, ""]  # whose normal it is, among both parts'; -1 for none
+    is_passing: Bool[Array, ""]  # along two flush faces, which are then not the nearest features
+
+
+def lowest(part: Convex) -> Vector:
+    down = jnp.asarray(-UP)
+    return part.support(part.corners, down) + part.ball * down
+
+
 def on_floor(part: Convex) -> Manifold:
     """The floor is z = 0, and counts as the first part."""
-    down = jnp.asarray(-UP)
-    lowest = part.support(part.corners, down) + part.ball * down
-    points = jnp.concatenate([part.patch(down).points, lowest[None]])
+    points = jnp.concatenate([part.patch(jnp.asarray(-UP)).points, lowest(part)[None]])
     return _widest(jnp.asarray(UP), points, points[:, 2], jnp.ones(len(points), bool))
 
 
-def between(first: Convex, second: Convex, travel: Vector, vertical: Vector) -> Manifold:
-    """The deepest point's gap is the signed distance, unless the parts pass each other along two flush faces.
+def nearest(first: Convex, second: Convex, travel: Vector, vertical: Vector) -> Nearest:
+    """Finds the direction along which the parts are farthest apart.
 
     Args:
         travel: how far the second part is about to move, relative to the first.
         vertical: the direction of gravity, or zero.
     """
-    a, b = jax.lax.stop_gradient((first, second))
-    balls = a.ball + b.ball
+    a, b, travel, vertical = jax.lax.stop_gradient((first, second, travel, vertical))
     # The separating-axis test over face normals (Ericson 2005, chapter 5.2.1).
-    axes, fixed = jnp.concatenate([first.normals, -second.normals]), jnp.concatenate([a.normals, -b.normals])
-    planes = [x.scale * x.hulls.offsets[x.hull] + dot(x.normals, x.centre) for x in (a, b)]
-    apart = -jnp.concatenate([planes[0] + b.heights(-a.normals), planes[1] + a.heights(-b.normals)])
+    normals = a.normals, b.normals
+    planes = [x.scale * x.hulls.offsets[x.hull] + dot(own, x.centre) for x, own in zip((a, b), normals, strict=True)]
+    axes = jnp.concatenate([normals[0], -normals[1]])
+    apart = -jnp.concatenate([planes[0] + b.heights(-normals[0]), planes[1] + a.heights(-normals[1])])
     best = jnp.argmax(apart)
-    normal, distance, witnesses = _search(a, b, fixed[best], apart[best])
+    normal, distance, witnesses = _search(a, b, axes[best], apart[best])
 
     # A body that slides from one support onto a level one must not stub against the seam between them.
-    gaps = apart - balls
-    is_flush = (abs(gaps) < 2 * _TOUCH) & (gaps + dot(fixed, travel) > -2 * _TOUCH) & (abs(dot(fixed, vertical)) > 0.5)
+    gaps = apart - a.ball - b.ball
+    is_flush = (abs(gaps) < 2 * _TOUCH) & (gaps + dot(axes, travel) > -2 * _TOUCH) & (abs(dot(axes, vertical)) > 0.5)
     face = jnp.where(is_flush.any(), jnp.argmax(jnp.where(is_flush, gaps, -1)), best)
     is_nearest = apart[face] > distance - _ROUNDING
-    has_witness = is_nearest | ~is_flush.any()
-    normal = jnp.where(is_nearest | is_flush.any(), axes[face], _turning(first, second, normal, distance))
+    on_face = is_nearest | is_flush.any()
+    normal, distance = jnp.where(on_face, axes[face], normal), jnp.where(on_face, apart[face], distance)
+    return Nearest(normal, distance, witnesses, jnp.where(on_face, face, -1), on_face & ~is_nearest)
 
+
+def between(first: Convex, second: Convex, found: Nearest) -> Manifold:
+    """The deepest point's gap is the signed distance, unless the parts are passing each other."""
+    face = jnp.concatenate([first.normals, -second.normals])[found.face]
+    normal = jnp.where(found.face >= 0, face, _turning(first, second, found.normal, found.distance))
     points, gaps, real = _overlap(first.patch(normal), second.patch(-normal), normal)
-    own, other = (_attached(part, point) for part, point in zip((first, second), witnesses, strict=True))
-    gap = dot(other - own, normal) - balls
+    own, other = (attached(part, point) for part, point in zip((first, second), found.witnesses, strict=True))
+    gap = dot(other - own, normal) - first.ball - second.ball
     # Planes that lean far from the normal turn the patches' margins into gaps that are too small.
-    least = jnp.where(has_witness, distance, apart[face]) - balls - _ROUNDING
-    points, gaps = jnp.vstack([points, other - b.ball * normal]), jnp.append(jnp.maximum(gaps, least), gap)
-    is_missed = has_witness & ~(real & (gaps[:-1] < gap + _TOUCH)).any()
+    least = found.distance - first.ball - second.ball - _ROUNDING
+    points, gaps = jnp.vstack([points, other - second.ball * normal]), jnp.append(jnp.maximum(gaps, least), gap)
+    is_missed = ~found.is_passing & ~(real & (gaps[:-1] < gap + _TOUCH)).any()
     return _widest(normal, points, gaps, jnp.append(real, is_missed))
 
 
-def _attached(part: Convex, point: Vector) -> Vector:
+@jax.custom_jvp
+def attached(part: Convex, point: Vector) -> Vector:
     """The same point, with the derivative of one that moves with the part."""
-    fixed = jax.lax.stop_gradient(part)
-    return (
-        point
-        + (part.centre - fixed.centre)
-        + dot(part.rotation - fixed.rotation, dot(fixed.rotation.T, point - fixed.centre))
-    )
+    return point
+
+
+@attached.defjvp
+def _attached_jvp(primals: tuple[Convex, Vector], changes: tuple[Convex, Vector]) -> tuple[Vector, Vector]:
+    (part, point), change = primals, changes[0]
+    return attached(part, point), change.centre + dot(change.rotation, dot(part.rotation.T, point - part.centre))
 
 
 class _Search(NamedTuple):
@@ -114,7 +135,7 @@ def _search(a: Convex, b: Convex, normal: Vector, distance: Array) -> tuple[Vect
         apart = dot(new[1] - new[0], old.direction)
         normal, distance = jnp.where(apart > old.distance, old.direction, old.normal), jnp.maximum(apart, old.distance)
         simplex = jnp.concatenate([new[None], old.simplex])
-        chosen, weights, offset = _nearest(simplex[:, 0] - simplex[:, 1] - old.probe)
+        chosen, weights, offset = _nearest_of_four(simplex[:, 0] - simplex[:, 1] - old.probe)
         reach = length(offset)
         has_arrived = (old.reach - (apart + dot(old.probe, old.direction)) < 1e-6) | (reach >= old.reach)
         probe = jnp.where(has_arrived, probe_for(normal, distance), old.probe)
@@ -133,7 +154,7 @@ def _search(a: Convex, b: Convex, normal: Vector, distance: Array) -> tuple[Vect
     return end.normal, end.distance, (end.weights[:, None, None] * end.simplex).sum(axis=0)
 
 
-def _nearest(points: Float[Array, "4 3"]) -> tuple[Int[Array, "3"], Float[Array, "3"], Vector]:
+def _nearest_of_four(points: Float[Array, "4 3"]) -> tuple[Int[Array, "3"], Float[Array, "3"], Vector]:
     """The point of a tetrahedron's surface that is nearest to the origin, after the corners and weights that give it.
 
     Cross products keep it at right angles to its edge or face, even if that is a thousand times as long.
@@ -185,12 +206,13 @@ def _turning_jvp(primals: tuple, changes: tuple) -> tuple[Vector, Vector]:
     level = jnp.zeros(2)
     (a, b), (c, d) = jnp.maximum(distance, _PROBE) * np.eye(2) - jax.jacfwd(mismatch, 2)(first, second, level)
     _, change = jax.jvp(lambda *parts: mismatch(*parts, level), (first, second), changes[:2])
-    return normal, dot(plane.T, dot(jnp.array([[d, -b], [-c, a]]) / (a * d - b * c), change))
+    return _turning(*primals), dot(plane.T, dot(jnp.array([[d, -b], [-c, a]]) / (a * d - b * c), change))
 
 
 def _overlap(first: Patch, second: Patch, normal: Vector) -> tuple[Float[Array, "n 3"], Array, Bool[Array, " n"]]:
     """The corners of the region in which two patches face each other, on the second, and their gaps."""
-    (own, own_real), (other, other_real) = _entries(first, second), _entries(second, first)
+    # Each corner of the region begins an edge of one patch, if both are walked the same way round.
+    (own, own_real), (other, other_real) = _entries(first.points, second), _entries(second.points[::-1], first)
     # The thinner patch knows best where it is.
     own_real &= first.dimension <= second.dimension
     other_real &= (second.dimension < first.dimension) | (first.dimension + second.dimension == 4)
@@ -202,16 +224,16 @@ def _overlap(first: Patch, second: Patch, normal: Vector) -> tuple[Float[Array, 
     return points + far[:, None] * normal, far - near, jnp.concatenate([own_real, other_real])
 
 
-def _entries(patch: Patch, other: Patch) -> tuple[Float[Array, "K 3"], Bool[Array, " K"]]:
-    """Where each edge of a patch enters the other's prism, and if it does (Cyrus and Beck 1978)."""
-    start = dot(patch.points[:, None] - other.points, other.outward) - (_TOUCH + other.margin)
+def _entries(polygon: Float[Array, "K 3"], other: Patch) -> tuple[Float[Array, "K 3"], Bool[Array, " K"]]:
+    """Where each edge of a polygon enters a patch's prism, and if it does (Cyrus and Beck 1978)."""
+    start = dot(polygon[:, None] - other.points, other.outward) - (_TOUCH + other.margin)
     end = jnp.roll(start, -1, axis=0)
     crossing = start / jnp.where(start * end < 0, start - end, 1)
     enter = jnp.take_along_axis(
         jnp.where(start > 0, crossing, 0), jnp.argmax(jnp.where(start > 0, crossing, 0), 1)[:, None], 1
     )
     real = (enter <= jnp.where(end > 0, crossing, 1)).all(axis=1) & ~((start > 0) & (end > 0)).any(axis=1)
-    return patch.points + jnp.minimum(enter, 1) * (jnp.roll(patch.points, -1, axis=0) - patch.points), real
+    return polygon + jnp.minimum(enter, 1) * (jnp.roll(polygon, -1, axis=0) - polygon), real
 
 
 def _widest(normal: Vector, points: Float[Array, "n 3"], gaps: Float[Array, " n"], real: Bool[Array, " n"]) -> Manifold:

@@ -19,7 +19,7 @@ _FALL = 0.005  # from rest
 _TURN = 0.3  # radians
 _PASS = 0.5  # along a body that is touched
 _AFTER_IMPACT = 0.1  # of the way that an impact cuts short
-_GLANCE = 0.02  # across the normal, on the way to an impact
+_GLANCE = 0.01  # across the normal, on the way to an impact
 
 
 class Clock(NamedTuple):
@@ -85,7 +85,7 @@ def _rates(
     across = sliding + turning
     # The way to the impact is across * gap / closing. The substep ends with half of what is allowed still to go.
     allowed = closing * _GLANCE * size
-    is_glancing = (across * gaps > allowed) & (gaps > 2e-3 * size)
+    is_glancing = (across * gaps > allowed) & (gaps > 1e-3 * size)
     rate = jnp.maximum(rate, is_glancing * closing * across / jnp.where(is_glancing, across * gaps - allowed / 2, 1))
     # Points that arrive one after another get a substep each.
     arrival = jnp.where(contacts.real & (closing > 0), gaps / jnp.maximum(closing, 1e-30), jnp.inf)

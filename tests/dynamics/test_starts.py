@@ -12,9 +12,9 @@ from scipy.spatial.transform import Rotation
 import rigidformer_jax as rf
 from rigidformer_jax.demo.scenes import recorded_scene
 from rigidformer_jax.dynamics.step import check_starts
-from rigidformer_jax.geometry.primitives import cube
 from rigidformer_jax.engines.varied import simulate_varied, varied_meshes, varied_objs
 from rigidformer_jax.geometry.overlap import Convex, depth_beyond, overlap_depth, pairs_that_meet
+from rigidformer_jax.geometry.primitives import cube
 from tests.models import converted
 from tests.scenes import MATERIAL
 

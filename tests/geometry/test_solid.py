@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from rigidformer_jax.geometry.primitives import cube
 from rigidformer_jax.geometry.mesh import Mesh, joined
+from rigidformer_jax.geometry.primitives import cube
 from rigidformer_jax.geometry.solid import solid_of, solid_of_mesh
 
 

@@ -8,9 +8,9 @@ import pytest
 
 import rigidformer_jax as rf
 from rigidformer_jax.data.sources.prepare import simulate_dataset
-from rigidformer_jax.geometry.primitives import cube
 from rigidformer_jax.engines.varied import varied_meshes
 from rigidformer_jax.geometry.mesh import Mesh
+from rigidformer_jax.geometry.primitives import cube
 from rigidformer_jax.networks.compact.contacts import Partners
 from tests.scenes import MATERIAL
 

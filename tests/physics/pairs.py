@@ -57,8 +57,8 @@ def pair(kinds, seed, distance, aligned=False):
 
 @jax.jit
 def _between(hulls, numbers, rotations, centres, scales):
-    parts = (Convex(hulls, numbers[side], rotations[side], centres[side], scales[side]) for side in range(2))
-    return narrow_phase.between(*parts, np.zeros(3, np.float32), np.zeros(3, np.float32))
+    parts = [Convex(hulls, numbers[side], rotations[side], centres[side], scales[side]) for side in range(2)]
+    return narrow_phase.between(*parts, narrow_phase.nearest(*parts, *np.zeros((2, 3), np.float32)))
 
 
 @functools.cache

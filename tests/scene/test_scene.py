@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 import rigidformer_jax as rf
-from rigidformer_jax.geometry.primitives import cube
 from rigidformer_jax.geometry.mesh import Mesh, joined
+from rigidformer_jax.geometry.primitives import cube
 from rigidformer_jax.scene import meshes
 from rigidformer_jax.scene.batch import as_batch
 from rigidformer_jax.scene.checks import is_collinear
