@@ -99,11 +99,11 @@ class Bench:
             if floor and len(shapes) == 1:
                 given |= {name: given[name] / getattr(rf.Floor(), name) for name in ("friction", "restitution")}
             floor = rf.Floor(0 if floor else -100 * size)
-        moving = {
+        moving: dict[str, Any] = {
             "velocities": (zeros + velocities) * size / self.period,
             "angular_velocities": (zeros + spins) / self.period,
         }
-        world = {"gravity": gravity, "floor": floor, "stride": stride, "frame_rate": frame_rate}
+        world: dict[str, Any] = {"gravity": gravity, "floor": floor, "stride": stride, "frame_rate": frame_rate}
         return rf.Scene.from_meshes(shapes, positions=size * np.array(positions), size=size, **moving, **world, **given)
 
     def run(
@@ -355,15 +355,15 @@ def _slopes(model: rf.Model, world: rf.World, state: rf.State, steps: int, chang
 @law
 def gradients(bench: Bench) -> float:
     "derivatives have a physical size at rest, and match a slide's and a bounce's"
-    if bench.model is None:
+    if (model := bench.model) is None:
         raise rf.InputError("it has no derivatives")
 
     def slope(height: float, duration: float, name: str, axis: int, **given: Any) -> tuple[float, float]:
-        world, state = rf.reset(bench.model, bench.scene([CUBE], [[0, 0, height]], **given))
+        world, state = rf.reset(model, bench.scene([CUBE], [[0, 0, height]], **given))
         change = jax.tree.map(np.zeros_like, state)
         getattr(change, name)[0, axis] = 1
         steps = bench.steps(duration)
-        return float(_slopes(bench.model, world, state, steps, change)[0, axis]), steps * float(
+        return float(_slopes(model, world, state, steps, change)[0, axis]), steps * float(
             world.time_step
         ) / bench.period
 

@@ -8,6 +8,7 @@ finger takes the planned paths, wherever PyBullet's box has gone.
 
 import argparse
 import time
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,12 +28,12 @@ Path = Float[Array, "2 3"]  # the finger's start and its velocity
 
 
 def scene_of(position: np.ndarray, quaternion: np.ndarray, finger: np.ndarray, velocity: np.ndarray) -> rf.Scene:
-    start = {
+    start: dict[str, Any] = {
         "positions": [position, finger],
         "quaternions": [quaternion, [1, 0, 0, 0]],
         "velocities": [[0, 0, 0], velocity],
     }
-    material = {"mass": 0.5, "friction": [0.8, 0.4], "restitution": 0, "floor": rf.Floor(friction=0.6)}
+    material: dict[str, Any] = {"mass": 0.5, "friction": [0.8, 0.4], "restitution": 0, "floor": rf.Floor(friction=0.6)}
     return rf.Scene.from_meshes(
         [BOX, FINGER], **start, **material, kinematic=[False, True], gravity=9.81, frame_rate=RATE
     )
@@ -55,7 +56,7 @@ def execute(model: rf.Model, world: rf.World, state: rf.State, plan: Float[Array
             return rf.step(model, world, state.replace(velocities=state.velocities.at[1].set(moves * velocity))), None
 
         state = state.replace(positions=state.positions.at[1].set(finger))
-        return jax.lax.scan(advance, state, np.arange(STEPS + COASTING) < STEPS)[0], jnp.stack([finger, velocity])
+        return jax.lax.scan(advance, state, jnp.arange(STEPS + COASTING) < STEPS)[0], jnp.stack([finger, velocity])
 
     state, paths = jax.lax.scan(push, state, plan)
     return planar(state.positions[0], state.quaternions[0]), paths
@@ -98,10 +99,8 @@ def main() -> None:
     planned, paths = plan_pushes(target)
     print(f"planned {PUSHES} pushes in {time.perf_counter() - began:.0f} s, with compiling")
     for name, pose in (("hybrid", planned), ("PyBullet", replay(paths))):
-        error = pose - target
-        print(
-            f"{name}: the box ends {1e3 * np.linalg.norm(error[:2]):.1f} mm and {np.degrees(abs(error[2])):.1f} degrees from the target"
-        )
+        distance, angle = np.linalg.norm((pose - target)[:2]), np.degrees(abs(pose - target)[2])
+        print(f"{name}: the box ends {1e3 * distance:.1f} mm and {angle:.1f} degrees from the target")
 
 
 if __name__ == "__main__":

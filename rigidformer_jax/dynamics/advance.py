@@ -1,6 +1,6 @@
 """The one step behind rollouts, gradients and training: the network, and then the floor."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +58,7 @@ def unroll(
     """
     context = network.context(world.layout, world.shapes, Mode(precision))
 
-    def body(state: PackedState, inputs: tuple[Control, Array]) -> tuple[PackedState, Step]:
+    def body(state: PackedState, inputs: tuple[Control, Any]) -> tuple[PackedState, Step]:
         frame_rate = world.frame_rate if needed is None else jnp.where(inputs[1] < needed, world.frame_rate, jnp.inf)
         step = advance(
             network, world._replace(control=inputs[0], frame_rate=frame_rate), context, state, Mode(precision)

@@ -4,6 +4,7 @@ import collections
 import functools
 import numbers
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -62,49 +63,45 @@ def rollout(
         InputError: if the weights were not trained for a scene or with forces, the result is not finite, or
             `hybrid`'s solver passes a limit.
     """
-    batch, shapes, solver = read_batch(model, batch), model.network.shapes_type, model.network.limits.solver
-    model.network.limits.check_control(controls := batch.controls if controls is None else controls)
+    batch, limits = read_batch(model, batch), model.network.limits
+    limits.check_control(controls := batch.controls if controls is None else controls)
     warmup_frames = _check(model, batch.scenes, num_frames, warmup_frames)
-    last_two, scenes = slice(warmup_frames - 2, warmup_frames), batch.scenes
-    if solver:
-        last_two, scenes = (
-            slice(None),
-            [s if s.num_frames <= warmup_frames else s.cut(slice(warmup_frames)) for s in scenes],
+    scenes, frames = batch.scenes, slice(warmup_frames - 2, warmup_frames)
+    given, kinds = [warmup_frames] * len(scenes), list[Hashable]([None] * len(scenes))
+    if limits.solver:
+        scenes = [own if own.num_frames <= warmup_frames else own.cut(slice(warmup_frames)) for own in scenes]
+        frames, given = slice(None), [own.num_frames for own in scenes]
+        kinds = [(own.gravity, own.floor, own.num_frames) for own in scenes]
+    check_starts(model, scenes, frames)
+    controls = _checked_controls(controls or NO_CONTROL, batch, {num_frames - count for count in given})
+    sizes, paths = sizes_of(scenes, paired=model.network.shapes_type.paired), dict[int, Path]()
+    for indices in _shards(sizes, kinds):
+        own = Control(
+            *(None if values is None else np.asarray(values)[:, np.isin(sizes.scene, indices)] for values in controls)
         )
-    check_starts(model, scenes, last_two)
-    sizes, precision = sizes_of(scenes, paired=shapes.paired), resolve(model.precision)
-    given = [min(scene.num_frames, warmup_frames) for scene in scenes]
-    controls = _checked_controls(controls or Control(), batch, {num_frames - frames for frames in given})
-    paths: dict[int, Path] = {}
-    for indices in _shards(
-        sizes, [(s.gravity, s.floor, n) if solver else None for s, n in zip(scenes, given, strict=True)]
-    ):
-        world, state, placement = pack([scenes[index] for index in indices], shapes, last_two)
-        network, first = model.folded(bodies=placement.num_slots), given[indices[0]]
-        bodies = np.isin(sizes.scene, indices)
-        own = jax.tree.map(lambda x: placement.in_slots(x[:, bodies].swapaxes(0, 1)).swapaxes(0, 1), controls)  # noqa: B023
-        path = run_chunks(
-            network,
-            world,
-            state,
-            steps=num_frames - first,
-            precision=precision,
-            tuned=model.network.tuned,
-            controls=own,
-        )
-        paths.update(zip(indices, by_scene(path, placement), strict=True))
-        # A rotation that is not finite shows here too, through the floor's lift.
-        if not np.isfinite(path.centres).all():
-            step, slot = np.argwhere(~np.isfinite(path.centres))[0, :2]
-            if path.excess is None:
-                raise Diverged(
-                    f"the rollout is not finite from frame {first + step} on: the weights cannot handle this input."
-                )
-            name = (
-                f"scene {indices[placement.sizes.scene[placement.slot == slot][0]]}" if len(scenes) > 1 else "the scene"
-            )
-            raise Diverged(f"on the way to frame {first + step}, {name} {cause_of(path.excess[step, slot, 0])}")
+        found = _run(model, [scenes[index] for index in indices], frames, num_frames - given[indices[0]], own)
+        for index, path in zip(indices, found, strict=True):
+            _check_path(path, given[index], f"scene {index}" if len(scenes) > 1 else "the scene")
+            paths[index] = path
     return Trajectory(batch, max(given), [paths[index] for index in range(len(paths))])
+
+
+def _run(model: Model, scenes: Sequence[Scene], frames: slice, steps: int, controls: Control) -> Iterator[Path]:
+    world, state, placement = pack(scenes, model.network.shapes_type, frames)
+    network, precision = model.folded(bodies=placement.num_slots), resolve(model.precision)
+    controls = jax.tree.map(lambda values: placement.in_slots(values.swapaxes(0, 1)).swapaxes(0, 1), controls)
+    options: dict[str, Any] = {"precision": precision, "tuned": model.network.tuned, "controls": controls}
+    return by_scene(run_chunks(network, world, state, steps=steps, **options), placement)
+
+
+def _check_path(path: Path, given: int, name: str) -> None:
+    # A rotation that is not finite shows here too, through the floor's lift.
+    if np.isfinite(path.centres).all():
+        return
+    step = np.argwhere(~np.isfinite(path.centres))[0, 0]
+    if path.excess is not None:
+        raise Diverged(f"on the way to frame {given + step}, {name} {cause_of(path.excess[step].max())}")
+    raise Diverged(f"the rollout is not finite from frame {given + step} on: the weights cannot handle this input.")
 
 
 def _checked_controls(controls: Control, batch: Batch, steps: set[int]) -> Control:
@@ -115,9 +112,8 @@ def _checked_controls(controls: Control, batch: Batch, steps: set[int]) -> Contr
                 raise InputError("controls need scenes that all begin in the same frame.")
             values = as_array(values, name)
             # A scene file may hold more than is asked for.
-            values = shaped(
-                values[: min(steps)] if controls is batch.controls else values, (min(steps), bodies, 3), name
-            )
+            values = values[: min(steps)] if controls is batch.controls else values
+            values = shaped(values, (min(steps), bodies, 3), name)
             check_finite(values, name, "step", "body")
         checked.append(values)
     return Control(*checked)
@@ -129,10 +125,10 @@ def _chunk(
     state, steps = unroll(
         network.unflatten(), world, state, steps=CHUNK, precision=precision, controls=controls, needed=needed
     )
-    path = Path(steps.state.centres, steps.state.quaternions, steps.prediction.acceleration)
+    arrays: list[Any] = [steps.state.centres, steps.state.quaternions, steps.prediction.acceleration]
     if state.excess is not None:
-        path = path._replace(velocities=jnp.stack(steps.state[2:4], axis=2), excess=steps.state.excess)
-    return state, path
+        arrays += [jnp.stack([steps.state.velocities, steps.state.angular_velocities], axis=2), steps.state.excess]
+    return state, Path(*arrays)
 
 
 @functools.cache
@@ -165,7 +161,7 @@ def run_chunks(
 def by_scene(path: Path, placement: Placement) -> Iterator[Path]:
     counts = placement.sizes.bodies
     for first, count in zip(placement.slot[starts(counts)], counts, strict=True):
-        yield Path(*(None if values is None else values[:, first : first + count] for values in path))
+        yield path.of_bodies(slice(first, first + count))
 
 
 def _check(model: Model, scenes: Sequence[Scene], num_frames: int, warmup_frames: int | None) -> int:
@@ -193,7 +189,7 @@ def _check(model: Model, scenes: Sequence[Scene], num_frames: int, warmup_frames
 
 
 def _shards(sizes: Sizes, kinds: Sequence[Hashable]) -> Iterator[list[int]]:
-    """Sets of scenes of one kind that run together. Very unequal ones do not, since all would be padded to the largest."""
+    """Scenes of one kind that run together. Very unequal ones do not, as all would be padded to the largest."""
     tiles, pairs = sizes.scene_tiles, sizes.scene_pairs
     sets = collections.defaultdict(list)
     for index, key in enumerate(zip(np.ceil(np.log2(np.maximum(sizes.bodies, 16))).tolist(), kinds, strict=True)):

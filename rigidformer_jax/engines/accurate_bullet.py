@@ -16,10 +16,11 @@ from jaxtyping import Float
 from rigidformer_jax.engines.bullet import import_pybullet, silence
 from rigidformer_jax.geometry.mesh import format_obj, joined
 from rigidformer_jax.geometry.primitives import Box, Capsule, Cylinder, Primitive, Sphere, convex
-from rigidformer_jax.geometry.quaternions import conjugate, product, rotate
+from rigidformer_jax.geometry.quaternions import IDENTITY, conjugate, product, rotate
 from rigidformer_jax.geometry.solid import principal_axes
 from rigidformer_jax.scene.body import Body, SizedMesh
-from rigidformer_jax.scene.environment import Control
+from rigidformer_jax.scene.checks import Properties
+from rigidformer_jax.scene.environment import NO_CONTROL, Control, Floor
 from rigidformer_jax.scene.scene import Scene
 
 _STEP_RATE = 1200
@@ -31,6 +32,7 @@ _SOLVER = {
     "enableFileCaching": False,
     "contactERP": 2e-3,  # The default turns overlap into speed.
 }
+_BODY = {"linearDamping": 0, "angularDamping": 0, "contactProcessingThreshold": 0}
 _HEAVY = 1e7  # times the heaviest free body: a kinematic body that moves
 _FLOOR = (300.0, 300.0, 5.0)  # half its sides
 
@@ -44,92 +46,85 @@ class Run(NamedTuple):
     angular_velocities: Float[np.ndarray, "frames bodies 3"]
 
 
-def simulate(scene: Scene, steps: int, controls: Control | None = None) -> Run:
+def simulate(scene: Scene, steps: int, controls: Control = NO_CONTROL) -> Run:
     """Continues a scene for `steps` of its time step. `controls` are as for `rollout`."""
-    scene, bullet = scene.exact, import_pybullet()
-    bodies, gravity = scene.bodies, np.array(scene.gravity)
-    free = [body for body in bodies if not body.kinematic] or bodies
-    metre = float(np.median([body.solid.sides.max() for body in free]))
-    second = math.sqrt(10 * metre / (np.linalg.norm(gravity) or 10))
-    substeps, velocity = math.ceil(scene.time_step / second * _STEP_RATE - 1e-6), scene.velocities[-1]
-    moves = np.array([body.kinematic for body in bodies]) & velocity.any(axis=(1, 2))
-    heaviest = max(body.properties.mass for body in free)
-    masses = np.array([0 if body.kinematic else body.properties.mass / heaviest for body in bodies]) + _HEAVY * moves
-    moments, axes = principal_axes(np.array([body.solid.spread for body in bodies]))
-    gravity = gravity * second**2 / metre
-    forces, torques = (
-        np.zeros((steps, len(bodies), 3)) if x is None else np.array(x, float) for x in controls or Control()
-    )
-    forces = forces * second**2 / (metre * heaviest) * (masses[:, None] < _HEAVY) - np.outer(_HEAVY * moves, gravity)
-    torques = torques * second**2 / (metre**2 * heaviest)
-
+    forces, torques = (np.zeros((steps, len(scene.bodies), 3)) if x is None else np.asarray(x, float) for x in controls)
+    bullet = import_pybullet()
     with silence():
         client = bullet.connect(bullet.DIRECT)
-
-        def call(name: str, *args: Any, **options: Any) -> Any:
-            return getattr(bullet, name)(*args, **options, physicsClientId=client)
-
-        def add(
-            shape: int, mass: float, position: np.ndarray, friction: float, restitution: float, **options: Any
-        ) -> int:
-            handle = call("createMultiBody", mass, shape, basePosition=position, useMaximalCoordinates=True, **options)
-            material = {
-                "lateralFriction": friction,
-                "restitution": restitution,
-                "linearDamping": 0,
-                "angularDamping": 0,
-            }
-            call("changeDynamics", handle, -1, contactProcessingThreshold=0, **material)
-            return int(handle)
-
         try:
-            call("setPhysicsEngineParameter", fixedTimeStep=scene.time_step / second / substeps, **_SOLVER)
-            call("setGravity", *gravity)
-            if scene.floor:
-                slab = call("createCollisionShape", bullet.GEOM_BOX, halfExtents=_FLOOR)
-                add(slab, 0, np.array([0, 0, -_FLOOR[2]]), *scene.floor[1:])
-            handles = []
-            for index, body in enumerate(bodies):
-                # Bullet's frame for a body is that of its principal axes, at its centre of mass.
-                shape = _shape(
-                    functools.partial(call, "createCollisionShape"), body, axes[index], metre, fixed=not masses[index]
-                )
-                orientation = np.roll(product(scene.quaternions[-1, index], axes[index]), -1)
-                handles.append(
-                    add(
-                        shape,
-                        masses[index],
-                        scene.centres[-1, index] / metre,
-                        *body.properties[1:],
-                        baseOrientation=orientation,
-                    )
-                )
-                own = np.ones(3) if body.kinematic else moments[index] / metre**2
-                call("changeDynamics", handles[-1], -1, mass=masses[index], localInertiaDiagonal=masses[index] * own)
-                call("resetBaseVelocity", handles[-1], velocity[index, 0] * second / metre, velocity[index, 1] * second)
-
-            def read() -> list[list[float]]:
-                parts = (
-                    (*call("getBasePositionAndOrientation", own), *call("getBaseVelocity", own)) for own in handles
-                )
-                return [[value for part in own for value in part] for own in parts]
-
-            frames = [read()]
-            for force, torque in zip(forces, torques, strict=True):
-                pushed = np.flatnonzero(force.any(axis=1) | torque.any(axis=1))
-                for _ in range(substeps):
-                    for index in pushed:
-                        centre = call("getBasePositionAndOrientation", handles[index])[0]
-                        call("applyExternalForce", handles[index], -1, force[index], centre, bullet.WORLD_FRAME)
-                        call("applyExternalTorque", handles[index], -1, torque[index], bullet.WORLD_FRAME)
-                    call("stepSimulation")
-                frames.append(read())
+            world = _World(
+                scene.exact, lambda name, *args, **given: getattr(bullet, name)(*args, **given, physicsClientId=client)
+            )
+            frames = [world.read(), *map(world.step, forces, torques)]
         finally:
-            call("disconnect")
-    centres, xyzw, linear, angular = np.split(np.array(frames), [3, 7, 10], axis=-1)
-    quaternions = product(np.roll(xyzw, 1, axis=-1), conjugate(axes))
-    positions = scene.origin + metre * centres - rotate(scene.centres_of_mass, quaternions)
-    return Run(positions, quaternions, linear * metre / second, angular / second)
+            bullet.disconnect(client)
+    return world.in_si_units(np.array(frames))
+
+
+class _World:
+    """Bullet's frame for a body is that of its principal axes, at its centre of mass."""
+
+    def __init__(self, scene: Scene, call: Callable[..., Any]) -> None:
+        self._scene, self._call, bodies = scene, call, scene.bodies
+        free = [body for body in bodies if not body.kinematic] or bodies
+        self._metre = metre = float(np.median([body.solid.sides.max() for body in free]))
+        self._second = second = math.sqrt(10 * metre / (np.linalg.norm(scene.gravity) or 10))
+        self._kilogram = max(body.properties.mass for body in free)
+        self._substeps = math.ceil(scene.time_step / second * _STEP_RATE - 1e-6)
+        gravity, velocities = (
+            np.array(scene.gravity) * second**2 / metre,
+            scene.velocities[-1] * second / [[metre], [1]],
+        )
+        call("setPhysicsEngineParameter", fixedTimeStep=scene.time_step / second / self._substeps, **_SOLVER)
+        call("setGravity", *gravity)
+        if scene.floor:
+            slab = call("createCollisionShape", import_pybullet().GEOM_BOX, halfExtents=_FLOOR)
+            self._add(slab, 0, np.array([0, 0, -_FLOOR[2]]), IDENTITY, scene.floor)
+
+        moments, self._axes = principal_axes(np.array([body.solid.spread for body in bodies]))
+        self._handles, self._lift = [], np.zeros((len(bodies), 3))
+        for index, (body, axes, velocity) in enumerate(zip(bodies, self._axes, velocities, strict=True)):
+            mass, inertia = body.properties.mass / self._kilogram, moments[index] / metre**2
+            if body.kinematic:
+                mass, inertia = _HEAVY * velocity.any(), np.ones(3)
+                self._lift[index] = -mass * gravity
+            shape = _shape(functools.partial(call, "createCollisionShape"), body, axes, metre, fixed=not mass)
+            pose = scene.centres[-1, index] / metre, product(scene.quaternions[-1, index], axes)
+            self._handles.append(handle := self._add(shape, mass, *pose, body.properties))
+            call("changeDynamics", handle, -1, mass=mass, localInertiaDiagonal=mass * inertia)
+            call("resetBaseVelocity", handle, *velocity)
+
+    def _add(
+        self, shape: int, mass: float, position: np.ndarray, wxyz: np.ndarray, material: Floor | Properties
+    ) -> int:
+        handle = self._call("createMultiBody", mass, shape, -1, position, np.roll(wxyz, -1), useMaximalCoordinates=True)
+        self._call(
+            "changeDynamics", handle, -1, lateralFriction=material.friction, restitution=material.restitution, **_BODY
+        )
+        return int(handle)
+
+    def step(self, forces: Float[np.ndarray, "bodies 3"], torques: Float[np.ndarray, "bodies 3"]) -> list[list[float]]:
+        newton, frame = self._kilogram * self._metre / self._second**2, import_pybullet().WORLD_FRAME
+        forces, torques = forces / newton + self._lift, torques / (newton * self._metre)
+        pushed = [own for own in zip(self._handles, forces, torques, strict=True) if np.any(own[1:])]
+        for _ in range(self._substeps):
+            for handle, force, torque in pushed:
+                centre, _ = self._call("getBasePositionAndOrientation", handle)
+                self._call("applyExternalForce", handle, -1, force, centre, frame)
+                self._call("applyExternalTorque", handle, -1, torque, frame)
+            self._call("stepSimulation")
+        return self.read()
+
+    def read(self) -> list[list[float]]:
+        names = "getBasePositionAndOrientation", "getBaseVelocity"
+        return [[x for name in names for part in self._call(name, own) for x in part] for own in self._handles]
+
+    def in_si_units(self, frames: Float[np.ndarray, "frames bodies 13"]) -> Run:
+        centres, xyzw, linear, angular = np.split(frames, [3, 7, 10], axis=-1)
+        quaternions = product(np.roll(xyzw, 1, axis=-1), conjugate(self._axes))
+        positions = self._scene.origin + self._metre * centres - rotate(self._scene.centres_of_mass, quaternions)
+        return Run(positions, quaternions, linear * self._metre / self._second, angular / self._second)
 
 
 def _shape(create: Callable[..., int], body: Body, axes: np.ndarray, metre: float, *, fixed: bool) -> int:

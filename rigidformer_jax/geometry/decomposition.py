@@ -16,6 +16,7 @@ MOST_CORNERS = 256
 # Both are fractions of a shell's longest side.
 _SHALLOW = 0.005  # a dent up to this deep is filled
 _CONCAVITY = 0.015  # and what CoACD may fill
+_SEARCH = {"mcts_nodes": 10, "mcts_iterations": 40, "mcts_max_depth": 2, "seed": 0}  # a shorter one than its default
 
 
 @functools.lru_cache(maxsize=1024)
@@ -81,6 +82,3 @@ def _convex_parts(shell: Mesh) -> list[Float[np.ndarray, "_ 3"]]:
             np.savez(scratch, *(vertices for vertices, _ in found))
     with np.load(path) as parts:
         return [low + side * part for part in parts.values()]
-
-
-_SEARCH = {"mcts_nodes": 10, "mcts_iterations": 40, "mcts_max_depth": 2, "seed": 0}

@@ -25,7 +25,7 @@ class Boxes(NamedTuple):
 
 class Pairs(NamedTuple):
     parts: Int[Array, "capacity 2"]  # in the order of the sweep, which does not depend on the bodies' order
-    count: Int[Array, ""]
+    found: Int[Array, ""]  # how many, even past the capacity
     dropped: Bool[Array, " P"]  # whether a pair of this part found no room
 
 
@@ -53,9 +53,9 @@ def find_pairs(boxes: Boxes, *, capacity: int) -> Pairs:
         place = jnp.minimum(jnp.searchsorted(last, number, side="right"), total - 1)
         both = order[jnp.stack([place, place + last[place] - number], axis=1)]
         meets = (number < last[-1]) & _meet(*(jax.tree.map(lambda x, own=own: x[own], boxes) for own in both.T))
-        slot = jnp.where(meets, pairs.count + jnp.cumsum(meets) - 1, capacity)
+        slot = jnp.where(meets, pairs.found + jnp.cumsum(meets) - 1, capacity)
         dropped = pairs.dropped.at[both[:, 0]].max(meets & (slot >= capacity))
-        return done + batch, Pairs(pairs.parts.at[slot].set(both, mode="drop"), pairs.count + meets.sum(), dropped)
+        return done + batch, Pairs(pairs.parts.at[slot].set(both, mode="drop"), pairs.found + meets.sum(), dropped)
 
     none = Pairs(jnp.zeros((capacity, 2), int), jnp.array(0), jnp.zeros(total, bool))
     return jax.lax.while_loop(lambda carry: carry[0] < last[-1], examine, (jnp.array(0), none))[1]

@@ -81,7 +81,7 @@ def find_contacts(
     if not budget.pairs:
         return contacts, jnp.zeros(floor, bool)
     pairs = find_pairs(boxes, capacity=budget.pairs)
-    contacts = jax.tree.map(lambda *both: jnp.concatenate(both), contacts, of_first(pairs.count, between, pairs.parts))
+    contacts = jax.tree.map(lambda *both: jnp.concatenate(both), contacts, of_first(pairs.found, between, pairs.parts))
     return contacts, jnp.zeros(floor, bool).at[body].max(pairs.dropped)
 
 

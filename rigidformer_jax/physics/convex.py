@@ -114,7 +114,7 @@ class Convex(NamedTuple):
 
     def _curved_patch(self, direction: Vector) -> Patch:
         ends, radial, along = self.corners[:2], self.radial(direction), dot(self.axis, direction)
-        near, far, axis = (jnp.where(along > 0, *x) for x in (ends, ends[::-1], (self.axis, -self.axis)))
+        (far, near), axis = jnp.where(along > 0, ends, ends[::-1]), jnp.where(along > 0, self.axis, -self.axis)
         count = self.hulls.faces.shape[-1]
         upright = (abs(along) > _UPRIGHT) | (self.hulls.corners[self.hull, 0, 2] == 0)
 

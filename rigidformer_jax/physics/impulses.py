@@ -4,6 +4,7 @@ There are two solves. One gives the mean velocities, which move the bodies and r
 1996). The other gives the velocities at the end, so that overlap makes no speed (Moreau 1988).
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -93,16 +94,12 @@ def contact_changes(
         return batch.end, jax.tree.map(lambda old, new: old.at[batch.bodies].set(new, mode="drop"), changes, found)
 
     def solve_next(carry: tuple[Array, Changes]) -> tuple[Array, Changes]:
-        index = batch_max(jnp.where(carry[0] < islands.count, islands.shape[carry[0]], 0))
-        return jax.lax.switch(
-            index,
-            [jax.tree_util.Partial(lambda *own, shape=shape: solve_batch(shape, *own)) for shape in shapes],
-            *carry,
-        )
+        index = batch_max(jnp.where(carry[0] < islands.solved, islands.shape[carry[0]], 0))
+        return jax.lax.switch(index, [functools.partial(solve_batch, shape) for shape in shapes], *carry)
 
     start = jnp.array(0), Changes(jnp.zeros((bodies, 6)), jnp.zeros((bodies, 6)), jnp.zeros(bodies, bool))
     most = most_batches(shapes, bodies, len(seconds))
-    return bounded_while(lambda carry: carry[0] < islands.count, solve_next, start, most=most)[1]
+    return bounded_while(lambda carry: carry[0] < islands.solved, solve_next, start, most=most)[1]
 
 
 def _batch_changes(
@@ -117,7 +114,8 @@ def _batch_changes(
     both, size = jax.tree.map(lambda values: values[contacts.bodies], sides), contacts.size[:, None]
     h, ones = jnp.where(h > 0, h, 1), np.ones(4, np.float32)
     velocity = contacts.relative(sides.velocity, sides.spin)
-    materials = Materials(*(x[:, :1] * x[:, 1:] * ones for x in (both.friction, both.restitution)), contacts.gaps)
+    friction, restitution = (x[:, :1] * x[:, 1:] * ones for x in (both.friction, both.restitution))
+    materials = Materials(friction, restitution, contacts.gaps)
     friction, restitution, gaps = correction(contacts, velocity, materials) if correction else materials
 
     frame = jnp.concatenate([contacts.normal[:, None], tangents(contacts.normal)], axis=1)[:, None]
@@ -187,7 +185,7 @@ def _impacts(
     time = 2 * gaps / jnp.where(hits, speed - u, 1)
     # A gap that is negative by rounding still tells how the time of impact moves.
     time -= jax.lax.stop_gradient(time - jnp.clip(time, 0, h))
-    # Where an impact drives a body into a third, they meet in the next substep if they would bounce, and else stick now.
+    # If an impact drives a body into a third, they meet in the next substep if they would bounce, or stick now.
     bounces_later = (is_fast & (end_gap < _TOUCH * size)) | ((restitution > 0.5) & (gaps > 5 * _TOUCH * size))
     return _Impacts(hits, ~hits & jnp.where(has_impact, bounces_later, is_fast), speed, h - time)
 

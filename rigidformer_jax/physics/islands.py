@@ -31,7 +31,7 @@ class Batch(NamedTuple):
 class Islands(NamedTuple):
     """Islands are numbered from those that need the largest batches down. There are as many numbers as bodies."""
 
-    count: Int[Array, ""]
+    solved: Int[Array, ""]  # how many need the solver
     shape: Int[Array, " O"]  # the index of the smallest batch shape that holds each
     members: Int[Array, " O"]  # all bodies, island after island
     member_starts: Int[Array, " O+1"]
@@ -44,7 +44,7 @@ class Islands(NamedTuple):
     def batch(self, first: Int[Array, ""], shape: BatchShape) -> Batch:
         """As many islands from `first` on as fit."""
         numbers, start = first + np.arange(shape.islands), self.manifold_starts[first]
-        fits = (numbers < self.count) & (self.manifold_starts[numbers + 1] - start <= shape.manifolds)
+        fits = (numbers < self.solved) & (self.manifold_starts[numbers + 1] - start <= shape.manifolds)
         end, spare = first + fits.sum(), shape.islands * shape.bodies
         index = start + np.arange(shape.manifolds)
         manifolds, real = self.manifolds[index], index < self.manifold_starts[end]

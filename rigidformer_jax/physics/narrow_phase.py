@@ -205,7 +205,7 @@ def _turning_jvp(primals: tuple, changes: tuple) -> tuple[Vector, Vector]:
 
     level = jnp.zeros(2)
     (a, b), (c, d) = jnp.maximum(distance, _PROBE) * np.eye(2) - jax.jacfwd(mismatch, 2)(first, second, level)
-    _, change = jax.jvp(lambda *parts: mismatch(*parts, level), (first, second), changes[:2])
+    _, change = jax.jvp(lambda one, other: mismatch(one, other, level), (first, second), changes[:2])
     return _turning(*primals), dot(plane.T, dot(jnp.array([[d, -b], [-c, a]]) / (a * d - b * c), change))
 
 

@@ -19,17 +19,13 @@ def simulate(
     setting: Setting, motion: Motion, seconds: Float[Array, " O"], budget: Budget, correction: Correction | None = None
 ) -> Motion:
     """The motion `seconds` later. A scene that passes a limit becomes NaN, with the cause in `excess`."""
-    # Values that are not finite are kept out of the step, where they could reach other scenes.
     bodies = setting.bodies
     is_sound = _is_finite(*motion[:4], bodies.acceleration, bodies.torque, bodies.friction, bodies.restitution)
     is_sound = group_max(~(is_sound & (bodies.mass > 0)), bodies.scene) == 0
     excess = jnp.where(is_sound[:, None], 0.0, jnp.where(motion.excess > 0, motion.excess, Excess.NOT_FINITE))
-    motion = jax.tree.map(
-        lambda values: jnp.where(is_sound[:, None] & jnp.isfinite(values), values, 1), motion
-    )._replace(excess=excess)
-    setting = setting._replace(
-        bodies=jax.tree.map(lambda values: jnp.where(jnp.isfinite(values), values, jnp.ones_like(values)), bodies)
-    )
+    # Values that are not finite are kept out of the step, where they could reach other scenes.
+    bodies, motion = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, jnp.ones_like(x)), (bodies, motion))
+    setting, motion = setting._replace(bodies=bodies), motion._replace(excess=excess)
 
     def substep(carry: tuple[Motion, Clock]) -> tuple[Motion, Clock]:
         return _substep(setting, *carry, budget, correction)
@@ -37,8 +33,8 @@ def simulate(
     clock = Clock.start(jnp.where((bodies.scene >= 0) & is_sound, jax.lax.stop_gradient(seconds), 0))
     motion, clock = bounded_while(lambda carry: (carry[1].left > 0).any(), substep, (motion, clock), most=MAX_SUBSTEPS)
     excess = jnp.where(group_max(clock.left, bodies.scene)[:, None] > 0, Excess.SPEED, motion.excess)
-    rest = motion.remainder, jax.lax.stop_gradient(excess)
-    return Motion(*(jnp.where(excess > 0, jnp.nan, values) for values in motion[:4]), *rest)
+    stopped = {name: jnp.where(excess > 0, jnp.nan, getattr(motion, name)) for name in Motion._fields[:4]}
+    return motion._replace(**stopped, excess=jax.lax.stop_gradient(excess))
 
 
 def _is_finite(*arrays: Float[Array, "O ..."]) -> Bool[Array, " O"]:
@@ -88,11 +84,10 @@ def _sides(setting: Setting, motion: Motion) -> Sides:
     agility = axes * (lightness[:, None] * jax.lax.rsqrt(bodies.moments))[:, None]
     spin_rate = rotated(rotated(bodies.torque, agility.mT), agility)
     moving = motion.velocities, motion.angular_velocities, bodies.free[:, None] * bodies.acceleration, spin_rate
-    return Sides(
-        *(jnp.concatenate([values, jnp.zeros_like(values[:1])]) for values in (*moving, lightness, agility)),
-        jnp.append(bodies.friction, setting.floor_friction),
-        jnp.append(bodies.restitution, setting.floor_restitution),
-    )
+    own = Sides(*moving, lightness, agility, bodies.friction, bodies.restitution)
+    floor = Sides(*(jnp.zeros_like(values[0]) for values in own))
+    floor = floor._replace(friction=setting.floor_friction, restitution=setting.floor_restitution)
+    return jax.tree.map(lambda values, last: jnp.concatenate([values, last[None]]), own, floor)
 
 
 def _moved(bodies: Bodies, motion: Motion, sides: Sides, changes: Changes, h: Float[Array, "O 1"]) -> Motion:
@@ -102,12 +97,9 @@ def _moved(bodies: Bodies, motion: Motion, sides: Sides, changes: Changes, h: Fl
     sums, remainder = compensated_sum(jnp.hstack([motion.centres, motion.velocities]), motion.remainder, added)
 
     moments, before = jnp.where(bodies.free[:, None], bodies.moments, 1), product(motion.quaternions, bodies.axes)
-    spins = jnp.stack(
-        [
-            spin + spin_rate * h * part + rotated(z[:, 3:], agility)
-            for part, z in ((0.5, changes.mean), (1, changes.end))
-        ]
-    )
+    halfway = spin + spin_rate * h / 2 + rotated(changes.mean[:, 3:], agility)
+    spins = jnp.stack([halfway, spin + spin_rate * h + rotated(changes.end[:, 3:], agility)])
+    # These are the angular momenta, over the mass.
     mean, end = rotated(moments * rotated(spins, rotation_matrix(before).mT), rotation_matrix(before))
     after = spun(before, mean, moments, h)
     axes = rotation_matrix(after)

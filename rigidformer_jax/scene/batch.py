@@ -196,7 +196,7 @@ def _form(fields: Mapping[str, Any], slot: np.intp, body: Body) -> Primitive | S
 def _with_second_frame(scene: Scene) -> Scene:
     """A starting pose, as `Scene.from_meshes` goes on from it."""
     shapes, solids = [body.shape for body in scene.bodies], [body.solid for body in scene.bodies]
-    start = scene.positions[0], scene.quaternions[0], *scene.velocities[0].swapaxes(0, 1)
+    start = scene.positions[0], scene.quaternions[0], scene.velocities[0, :, 0], scene.velocities[0, :, 1]
     positions, quaternions = first_two_frames(shapes, solids, *start, scene.gravity, scene.floor, scene.time_step)
     bodies = []
     for body, path, rotations in zip(

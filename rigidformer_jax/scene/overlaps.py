@@ -18,7 +18,7 @@ _ROUNDING = 1e-3  # metres
 
 
 def find_overlap(bodies: Sequence[Body], floor: Floor | None, *, exact: bool = False) -> str | None:
-    """Describes the first such body, for a rollout from the last two frames or, if `exact`, for a solver from the last."""
+    """Describes the first such body, in the last two frames or, for the solver of `exact` bodies, in the last."""
 
     @functools.cache
     def tolerance(index: int) -> float:

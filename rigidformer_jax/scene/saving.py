@@ -93,5 +93,6 @@ def _padded(values: Sequence[Sequence[np.ndarray | None]], padding: Any) -> np.n
         (len(values), max(map(len, values)), *shape), padding, np.result_type(*{x.dtype for x in given.values()})
     )
     for index, value in given.items():
-        padded[(*index, *map(slice, value.shape))] = value
+        place: Any = (*index, *map(slice, value.shape))
+        padded[place] = value
     return padded

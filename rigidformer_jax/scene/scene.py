@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Float
@@ -241,7 +241,7 @@ class Scene:
                 points = shape @ poses[1].mT + poses[0][:, None]
                 bodies.append(make_body(points, properties[index], poses=poses, solid=solids[index]))
         moving = np.stack([linear, angular], axis=1)[None] if is_start else None
-        details = {"kinematic": kinematic, "centres_of_mass": centres_of_mass, "inertia": inertia}
+        details: dict[str, Any] = {"kinematic": kinematic, "centres_of_mass": centres_of_mass, "inertia": inertia}
         return cls(with_details(bodies, forms, moving, **details), int(stride), float(frame_rate), gravity, floor)
 
 
@@ -304,7 +304,7 @@ def with_details(
         with naming(f"body {index}"):
             checks.check_mass_distribution(body.shape, centre, tensor)
         form, own = forms[index] if forms else None, None if velocities is None else velocities[:, index]
-        details = {"kinematic": bool(fixed[index]), "centre_of_mass": centre, "inertia": tensor}
+        details: dict[str, Any] = {"kinematic": bool(fixed[index]), "centre_of_mass": centre, "inertia": tensor}
         detailed.append(dataclasses.replace(body, form=form, velocities=own, **details))
     return tuple(detailed)
 

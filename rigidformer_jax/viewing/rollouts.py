@@ -57,8 +57,10 @@ def solid_clip(trajectory: Trajectory, scene: int) -> Clip:
 
 def _clip(trajectory: Trajectory, scene: int, shapes: Sequence[Mesh], title: str) -> Clip:
     given, real = trajectory.batch.scenes[scene], trajectory.valid_obj_mask[scene]
-    # The floor is drawn at z = 0.
-    floor, truth = np.array([0, 0, given.floor.height if given.floor else 0]), None
+    # The floor is drawn at z = 0. A scene that has none is shown above it.
+    radii = [np.linalg.norm(shape.vertices, axis=1).max() for shape in shapes]
+    lowest = (trajectory.positions[scene][:, real, 2] - radii).min()
+    floor, truth = np.array([0, 0, given.floor.height if given.floor else lowest]), None
     if given.num_frames > trajectory.warmup_frames:
         shown = slice(trajectory.num_frames)
         truth = Track(TRUTH, given.positions[shown] - floor, given.quaternions[shown])

@@ -27,12 +27,12 @@ def test_the_sweep_finds_just_the_boxes_that_meet_or_says_that_it_had_no_room(se
         and boxes.group[a] != boxes.group[b]
         and (abs(boxes.centre[a] - boxes.centre[b]) <= boxes.half_extents[[a, b]].sum(axis=0)).all()
     }
-    found = jax.device_get(find_pairs(boxes, capacity=100))
-    pairs = {tuple(sorted(pair)) for pair in found.parts[: found.count].tolist()}
-    assert found.count == len(expected)
+    swept = jax.device_get(find_pairs(boxes, capacity=100))
+    pairs = {tuple(sorted(pair)) for pair in swept.parts[: swept.found].tolist()}
+    assert swept.found == len(expected)
     assert pairs <= expected
     assert len(pairs) == min(100, len(expected))
-    assert all(found.dropped[[a, b]].any() for a, b in expected - pairs)
+    assert all(swept.dropped[[a, b]].any() for a, b in expected - pairs)
 
 
 @given(seed=st.integers(0, 2**16), linked=st.sampled_from([0.1, 0.3, 0.9]))
@@ -45,7 +45,7 @@ def test_batches_hold_each_island_whole_and_once(seed, linked):
     islands = find_islands(pairs, free, np.ones(count, bool), bodies, SHAPES)
 
     first, seen, batches = 0, [], 0
-    while first < islands.count:
+    while first < islands.solved:
         shape = SHAPES[islands.shape[first]]
         batch = jax.device_get(batch_of(islands, first, shape))
         real = batch.island < shape.islands

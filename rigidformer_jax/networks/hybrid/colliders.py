@@ -1,16 +1,19 @@
 """Bodies as the contact solver reads them, in arrays of static shape."""
 
 import functools
+import math
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from rigidformer_jax.backend import contact_batches, keep_lapack_to_one_thread
-from rigidformer_jax.geometry.polytope import polytope_of
+from rigidformer_jax.geometry.decomposition import MOST_CORNERS
+from rigidformer_jax.geometry.polytope import Polytope, polytope_of
 from rigidformer_jax.geometry.primitives import BOX_CORNERS, Primitive, Swept
+from rigidformer_jax.geometry.quaternions import IDENTITY
 from rigidformer_jax.geometry.solid import principal_axes
 from rigidformer_jax.physics.convex import Hulls, Parts
 from rigidformer_jax.physics.islands import BatchShape
@@ -27,6 +30,8 @@ MAX_ISLAND = 256  # bodies
 _PAIRS_PER_PART = 8  # and twice that for the first parts, which may be one dense pile
 _MANIFOLDS_PER_BODY = 12  # in an island. A block of cubes, which touch at their corners too, has about 10.
 _MOST_MANIFOLDS = 4096
+_FACE_CORNERS = 16
+_CUBE = polytope_of(BOX_CORNERS, _FACE_CORNERS)
 
 
 class Colliders(Shapes):
@@ -54,21 +59,19 @@ class Colliders(Shapes):
         counts = np.array([len(form.parts) for form in forms])
         room = slots if counts.max() == 1 else round_up(max(32, slots, int(counts.sum())), 2)
         first, sizes = starts(placement.sizes.bodies), placement.sizes
+        pieces = [part for form in forms for part in form.parts]
+        parts, hulls = tables(pieces, np.repeat(slot, counts), centres.repeat(counts, axis=0), room)
         return cls(
-            on_host(filled(slots, slot, slot[first][sizes.scene], -1)),
-            on_host(placement.in_slots(np.array([not body.kinematic for body in bodies])) > 0),
-            placement.in_slots(moments, 1),
-            placement.in_slots(axes, np.eye(4)[0]),
-            placement.in_slots(np.array([form.size for form in forms]), 1),
-            placement.in_slots(np.array([form.reach for form in forms])),
-            placement.in_slots(anchors),
-            *tables(
-                [part for form in forms for part in form.parts],
-                np.repeat(slot, counts),
-                centres.repeat(counts, 0),
-                room,
-            ),
-            _budget(placement, room, extra_parts=int(np.add.reduceat(counts - 1, first).max())),
+            scene=on_host(filled(slots, slot, slot[first][sizes.scene], -1)),
+            free=placement.in_slots(np.array([not body.kinematic for body in bodies])) > 0,
+            moments=placement.in_slots(moments, 1),
+            axes=placement.in_slots(axes, IDENTITY),
+            size=placement.in_slots(np.array([form.size for form in forms]), 1),
+            reach=placement.in_slots(np.array([form.reach for form in forms])),
+            anchor_points=placement.in_slots(anchors),
+            parts=parts,
+            hulls=hulls,
+            budget=_budget(placement, room, extra_parts=int(np.add.reduceat(counts - 1, first).max())),
         )
 
     def anchors(self) -> Float[Array, "O 4 3"]:
@@ -113,60 +116,58 @@ def _primitive_parts(primitive: Primitive) -> tuple[list[Part], Float[np.ndarray
     return [Part.of(primitive.swept)], primitive.bounds
 
 
-def tables(parts: Sequence[Part], owners: np.ndarray, centres: np.ndarray, room: int) -> tuple[Parts, Hulls]:
+def tables(
+    parts: Sequence[Part], owners: Int[np.ndarray, " parts"], centres: Float[np.ndarray, "parts 3"], room: int
+) -> tuple[Parts, Hulls]:
+    """With `room` for parts. `centres` are their bodies' centres of mass."""
     numbers = {key: number for number, key in enumerate(dict.fromkeys(part.hull for part in parts))}
-    hulls = [_hull(*key) for key in numbers]
+    shapes = [_polytope(*key) for key in numbers]
     # Few sizes occur, so that scenes of different shapes share a compiled program.
-    corners = next(count for count in (8, 64, 256) if count >= max(len(hull.corners) for hull in hulls))
-    faces = max(2 * corners - 4, *(len(hull.normals) for hull in hulls))
-    lengths = corners, faces, faces, faces
-    hulls += hulls[-1:] * (max(8, 2 ** (len(hulls) - 1).bit_length()) - len(hulls))
-    columns = list(zip(*hulls, strict=True))
-    padded = [
-        np.stack([x[np.minimum(np.arange(n), len(x) - 1)] for x in column])
-        for column, n in zip(columns, lengths, strict=False)
-    ]
-    padded[3] = padded[3][..., : min(corners, _FACE_CORNERS)]
+    count = max(8, _power_of_two(len(shapes)))
+    corners = next(most for most in (8, 64, MOST_CORNERS) if most >= max(len(shape.corners) for shape in shapes))
 
-    def column(values: object, spare: float, dtype: type = np.float32) -> Array:
-        array = np.asarray(values, dtype)
-        return on_host(np.concatenate([array, np.full((room - len(array), *array.shape[1:]), spare, dtype)]))
+    def repeated(values: Any, length: int) -> np.ndarray:
+        return np.asarray(values)[np.minimum(np.arange(length), len(values) - 1)]
+
+    def stacked(name: str, length: int, dtype: type = np.float32) -> Array:
+        return on_host(repeated([repeated(getattr(shape, name), length) for shape in shapes], count).astype(dtype))
+
+    faces, (disc, ball) = 2 * corners - 4, on_host(repeated([key[1:] for key in numbers], count).astype(np.float32)).T
+    polygons = stacked("faces", faces, np.int32)[..., :corners]
+    hulls = Hulls(
+        stacked("corners", corners), stacked("normals", faces), stacked("offsets", faces), polygons, disc, ball
+    )
 
     keys, scales, middles, half_extents = zip(*parts, strict=True)
-    indices = column(owners, -1, np.int32), column([numbers[key] for key in keys], 0, np.int32)
-    table = Parts(*indices, column(scales, 1), column(middles - centres, 0), column(half_extents, 0))
-    return table, Hulls(*map(on_host, padded), *(on_host(np.array(radii, np.float32)) for radii in columns[4:]))
-
-
-_FACE_CORNERS = 16
+    real = np.arange(len(parts))
+    indices = filled(room, real, owners, -1), filled(room, real, np.array([numbers[key] for key in keys]))
+    lengths = (repeated(values, room).astype(np.float32) for values in (scales, middles - centres, half_extents))
+    return Parts._make(map(on_host, (*indices, *lengths))), hulls
 
 
 @functools.lru_cache(maxsize=4096)
-def _hull(content: bytes, disc: float, ball: float) -> Hulls:
+def _polytope(content: bytes, disc: float, ball: float) -> Polytope:
     corners = np.frombuffer(content).reshape(-1, 3)
-    if disc or ball:
-        normals = np.array([[0, 0, -1], [0, 0, 1.0]])
-        arrays = corners, normals, corners[[-1, -1], 2], np.zeros((2, _FACE_CORNERS))
-    elif len(corners) == 8 and np.array_equal(corners, BOX_CORNERS * (sides := 2 * corners[-1])):
-        box = _unit_box()
-        arrays = box.corners * sides, box.normals, abs(box.normals) @ sides / 2, box.faces
-    else:
-        arrays = polytope_of(corners, _FACE_CORNERS)
-    return Hulls(*(on_host(x.astype(np.int32 if x is arrays[3] else np.float32)) for x in arrays), disc, ball)  # type: ignore[call-arg]
+    if disc or ball:  # Its two ends count as faces.
+        return Polytope(
+            corners, np.outer((-1, 1), (0, 0, 1.0)), corners[[-1, -1], 2], np.zeros((2, _FACE_CORNERS), int)
+        )
+    if len(corners) == 8 and np.array_equal(corners, BOX_CORNERS * (sides := 2 * corners[-1])):
+        return _CUBE._replace(corners=_CUBE.corners * sides, offsets=abs(_CUBE.normals) @ sides / 2)
+    return polytope_of(corners, _FACE_CORNERS)
 
 
-_unit_box = functools.cache(lambda: polytope_of(BOX_CORNERS, _FACE_CORNERS))
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def _budget(placement: Placement, parts: int, *, extra_parts: int) -> Budget:
     """`extra_parts` is the most that one scene has besides one for each body."""
     scenes, largest = placement.layout.stride.size, int(placement.sizes.bodies.max())
-    bodies = 1 if largest == 1 and scenes > 1 else max(4, 2 ** (largest - 1).bit_length())
-    extra = extra_parts and max(16, 2 ** (extra_parts - 1).bit_length())
-    own = bodies + extra
-    pairs = (
-        0 if bodies == 1 else min(scenes * own * (own - 1) // 2, _PAIRS_PER_PART * (parts + min(parts, 2 * MAX_ISLAND)))
-    )
+    bodies = 1 if largest == 1 and scenes > 1 else max(4, _power_of_two(largest))
+    extra = extra_parts and max(16, _power_of_two(extra_parts))
+    all_pairs = scenes * math.comb(bodies + extra, 2) if bodies > 1 else 0
+    pairs = min(all_pairs, _PAIRS_PER_PART * (parts + min(parts, 2 * MAX_ISLAND)))
 
     chunk, width = contact_batches()
     # Each shape of batch takes some seconds to compile.

@@ -1,7 +1,7 @@
 """Steps by the contact solver. Small networks correct what it is given, and they start at exactly zero.
 
-They change each contact's friction, restitution and gap, and each body's acceleration and inertia. Their inputs are pure
-numbers, in units of a body's size and of gravity, and do not depend on the heading.
+They change each contact's friction, restitution and gap, and each body's acceleration and inertia. Their inputs are
+pure numbers, in units of a body's size and of gravity, and do not depend on the heading.
 """
 
 import dataclasses
@@ -98,7 +98,8 @@ class Hybrid(Network[Colliders, None]):
         def correction(contacts: Contacts, velocity: Float[Array, "C 4 3"], materials: Materials) -> Materials:
             return self._of_contacts(contacts, velocity, materials, gravity, len(mass))
 
-        return PackedState(*simulate(setting, Motion(*state), world.time_step[:, 0], shapes.budget, correction))
+        motion = Motion._make(state)
+        return PackedState(*simulate(setting, motion, world.time_step[:, 0], shapes.budget, correction))
 
     def _of_bodies(self, shapes: Colliders, state: PackedState, gravity: Float[Array, "3"]) -> tuple[Array, Array]:
         """Each body's moments of inertia, and its acceleration without forces."""
@@ -123,24 +124,14 @@ class Hybrid(Network[Colliders, None]):
         velocity /= _pace(length(gravity), size)[..., None]
         arms, sliding = contacts.arms / size[..., None, None], jnp.cross(velocity, normal)
         on_floor = contacts.bodies[:, :1] == floor
-        # Sums and the floor's own case keep it the same whichever body comes first.
+        # Both arms count alike, so that it does not matter which body comes first. The floor has none.
         weight = jnp.where(on_floor[..., None], np.array([0, 1], np.float32), 0.5)
         levers = (weight * length(jnp.cross(arms, normal[:, :, None]))).sum(axis=-1)
         heights = (weight * abs(dot(arms, normal[:, :, None]))).sum(axis=-1)
-        leading = dot(
-            (weight[..., None] * arms * np.array([[-1], [1]], np.float32)).sum(axis=2) * on_floor[..., None],
-            jnp.cross(normal, sliding),
-        )
+        leading = on_floor * dot(arms[:, :, 1], jnp.cross(normal, sliding))
         motion = 3 * dot(velocity, normal), 3 * length(sliding), leading
-        out = self.contact(
-            *motion,
-            20 * materials.gaps / size,
-            levers,
-            heights,
-            *materials[:2],
-            1.0 * on_floor,
-            abs(dot(normal, unit(gravity))),
-        )
+        place = 20 * materials.gaps / size, levers, heights, 1.0 * on_floor, abs(dot(normal, unit(gravity)))
+        out = self.contact(*motion, *place, materials.friction, materials.restitution)
         restitution = materials.restitution + 0.5 * out[..., 1]
         restitution = jnp.where(restitution < 0, 0, jnp.where(restitution > 1, 1, restitution))
         return Materials(
