@@ -18,7 +18,9 @@ from rigidformer_jax.geometry.arrays import dot, length, rotated, unit
 Vector = Float[Array, "3"]
 
 _UPRIGHT = 0.5**0.5  # the cosine from which a cylinder shows a plane its cap, and not its side
-_ON_FACE = 2e-3  # of a part's radius
+# Both are fractions of a part's radius.
+_ON_FACE = 2e-3
+_SMOOTHING = 1e-3
 
 
 class Hulls(NamedTuple):
@@ -95,6 +97,27 @@ class Convex(NamedTuple):
     def support(self, corners: Float[Array, "V 3"], direction: Vector) -> Vector:
         """The farthest point along `direction`, without the ball. `corners` are the part's own."""
         return corners[jnp.argmax(dot(corners, direction))] + self.disc * self.radial(direction)
+
+    def on_rim(self, point: Vector, direction: Vector) -> Vector:
+        """For a cylinder, the point at the same height that lies farthest along `direction`."""
+        level = self.centre + self.axis * dot(point - self.centre, self.axis)
+        return jnp.where(self.disc > 0, level + self.disc * self.radial(direction), point)
+
+    def _weights(self, direction: Vector) -> Float[Array, " V"]:
+        return jax.nn.softmax(dot(self.corners - self.centre, direction) / (_SMOOTHING * self.scale))
+
+    def smooth_support(self, direction: Vector) -> Vector:
+        """Corners that are nearly as far share in it, so that it has a derivative."""
+        return dot(self.corners.T, self._weights(direction)) + self.disc * self.radial(direction)
+
+    def curvature_radii(self, direction: Vector, plane: Float[Array, "2 3"]) -> Float[Array, "2 2"]:
+        """The derivative of `smooth_support` by the direction, within the plane across it."""
+        weights, places = self._weights(direction), dot(plane[:, None], self.corners - self.centre)
+        places -= dot(places, weights)[:, None]
+        radial = self.radial(direction)
+        along = dot(plane, jnp.cross(self.axis, radial))
+        rim = self.disc / jnp.maximum(dot(radial, direction), 1e-3) * jnp.outer(along, along)
+        return rim + dot((weights * places)[:, None], places) / (_SMOOTHING * self.scale)
 
     def heights(self, directions: Float[Array, "n 3"]) -> Float[Array, " n"]:
         """The support function: how far the part reaches along each direction, without the ball."""

@@ -67,6 +67,10 @@ def nearest(first: Convex, second: Convex, travel: Vector, vertical: Vector) -> 
     apart = -jnp.concatenate([planes[0] + b.heights(-normals[0]), planes[1] + a.heights(-normals[1])])
     best = jnp.argmax(apart)
     normal, distance, witnesses = _search(a, b, axes[best], apart[best])
+    # On a rim, the search finds the normal only to the square root of float32's precision.
+    own, other = a.on_rim(witnesses[0], normal), b.on_rim(witnesses[1], -normal)
+    tilt = _tilt(a, b, normal, distance, other - own)
+    normal = jnp.where((a.disc + b.disc > 0) & (length(tilt) < 5e-3), unit(normal + tilt), normal)
 
     # A body that slides from one support onto a level one must not stub against the seam between them.
     gaps = apart - a.ball - b.ball
@@ -133,7 +137,10 @@ def _search(a: Convex, b: Convex, normal: Vector, distance: Array) -> tuple[Vect
     def iterate(old: _Search) -> _Search:
         new = supports(old.direction)
         apart = dot(new[1] - new[0], old.direction)
-        normal, distance = jnp.where(apart > old.distance, old.direction, old.normal), jnp.maximum(apart, old.distance)
+        normal, distance = (
+            jnp.where(apart > old.distance - 1e-6, old.direction, old.normal),
+            jnp.maximum(apart, old.distance),
+        )
         simplex = jnp.concatenate([new[None], old.simplex])
         chosen, weights, offset = _nearest_of_four(simplex[:, 0] - simplex[:, 1] - old.probe)
         reach = length(offset)
@@ -193,20 +200,20 @@ def _turning(first: Convex, second: Convex, normal: Vector, distance: Array) -> 
 
 @_turning.defjvp
 def _turning_jvp(primals: tuple, changes: tuple) -> tuple[Vector, Vector]:
-    (first, second, normal, distance), plane = primals, tangents(primals[2])
+    first, second, normal, _ = primals
 
-    def support(part: Convex, direction: Vector) -> Vector:
-        weights = jax.nn.softmax(dot(part.corners - part.centre, direction) / (1e-3 * part.scale))
-        return dot(part.corners.T, weights) + part.disc * part.radial(direction)
+    def mismatch(first: Convex, second: Convex) -> Vector:
+        return second.smooth_support(-normal) - first.smooth_support(normal)
 
-    def mismatch(first: Convex, second: Convex, tilt: Float[Array, "2"]) -> Float[Array, "2"]:
-        direction = normal + dot(plane.T, tilt)
-        return dot(plane, support(second, -direction) - support(first, direction))
+    return _turning(*primals), _tilt(*primals, jax.jvp(mismatch, (first, second), changes[:2])[1])
 
-    level = jnp.zeros(2)
-    (a, b), (c, d) = jnp.maximum(distance, _PROBE) * np.eye(2) - jax.jacfwd(mismatch, 2)(first, second, level)
-    _, change = jax.jvp(lambda one, other: mismatch(one, other, level), (first, second), changes[:2])
-    return _turning(*primals), dot(plane.T, dot(jnp.array([[d, -b], [-c, a]]) / (a * d - b * c), change))
+
+def _tilt(first: Convex, second: Convex, normal: Vector, distance: Array, mismatch: Vector) -> Vector:
+    """Newton's step for the normal, where the second part's support point lies `mismatch` from the first's."""
+    plane = tangents(normal)
+    radii = first.curvature_radii(normal, plane) + second.curvature_radii(-normal, plane)
+    (a, b), (c, d) = radii + jnp.maximum(distance, _PROBE) * np.eye(2, dtype=np.float32)
+    return dot(plane.T, dot(jnp.array([[d, -b], [-c, a]]) / (a * d - b * c), dot(plane, mismatch)))
 
 
 def _overlap(first: Patch, second: Patch, normal: Vector) -> tuple[Float[Array, "n 3"], Array, Bool[Array, " n"]]:
