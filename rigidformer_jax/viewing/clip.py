@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, UInt8
 
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.geometry.mesh import Mesh
@@ -19,9 +19,17 @@ MODEL, TRUTH = "Learned model", "Truth"
 SLOW_MOTION = 4
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ((0, 114, 178), (230, 159, 0), (0, 158, 115), (213, 94, 0), (86, 180, 233), (204, 121, 167), (240, 228, 66))
+COMPLETED = (40, 44, 52)  # Their eighth, nearly.
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 # A body that gets this many radii away from the given frames could not be seen in one picture with them.
 _MOST_RADII = 200
+
+
+class Cloud(NamedTuple):
+    """What a partial view gives the model of one body, in its own frame and at its size."""
+
+    points: Float[np.ndarray, "n 3"]
+    predicted: Bool[np.ndarray, " n"]
 
 
 class Track(NamedTuple):
@@ -39,6 +47,20 @@ class Clip:
     warmup_frames: int
     seconds_per_frame: float
     frame_step: int = 1  # between the numbers that two successive frames are shown with
+    clouds: tuple[Cloud, ...] = ()  # of a partial view. They stand for the prediction's shapes.
+
+    def shape_in(self, track: Track, body: int) -> tuple[Mesh, UInt8[np.ndarray, "vertices 3"]]:
+        """What is drawn, and the colour of each vertex."""
+        if not (self.clouds and track is self.prediction):
+            return self.shapes[body], np.full((len(self.shapes[body].vertices), 3), colour_of(body), np.uint8)
+        points, predicted = self.clouds[body]
+        return Mesh(points), np.where(predicted[:, None], COMPLETED, colour_of(body)).astype(np.uint8)
+
+    @property
+    def cloud_legend(self) -> str:
+        if not self.clouds:
+            return ""
+        return "Coloured points: seen." + " Black: completed." * any(cloud.predicted.any() for cloud in self.clouds)
 
     @property
     def tracks(self) -> list[Track]:

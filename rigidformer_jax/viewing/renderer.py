@@ -4,15 +4,15 @@ The depth buffer is in NumPy, so that pictures need no display, GPU or browser.
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int, UInt8
 from PIL import Image, ImageFilter
 
+from rigidformer_jax.geometry.camera import Camera
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.geometry.quaternions import rotation_matrix
-from rigidformer_jax.viewing.clip import Clip, Track, colour_of
+from rigidformer_jax.viewing.clip import Clip, Track
 from rigidformer_jax.world.segments import counting
 
 BACKGROUND = (246, 247, 250)
@@ -23,27 +23,6 @@ _AZIMUTH, _ELEVATION = math.radians(20), math.radians(36)
 _SUPERSAMPLING = 2
 _INDEX_BITS = 32
 _OCTAHEDRON = np.array([np.diag([x, y, z]) for x in (-1, 1) for y in (-1, 1) for z in (-1, 1)])
-
-
-class Camera(NamedTuple):
-    eye: Float[np.ndarray, "3"]
-    axes: Float[np.ndarray, "3 3"]  # rows: right, down, forward
-    focal: float  # in pixels
-    centre: Float[np.ndarray, "2"]  # the pixel straight ahead
-    width: int
-    height: int
-
-    def project(self, points: Float[np.ndarray, "*batch 3"]) -> Float[np.ndarray, "*batch 3"]:
-        """Column, row and the inverse of the depth, which is linear across a triangle's image. NaN behind the eye."""
-        local = (points - self.eye) @ self.axes.T
-        inverse_depth = 1 / np.where(local[..., 2:] > 1e-6, local[..., 2:], np.nan)
-        return np.concatenate([self.focal * local[..., :2] * inverse_depth + self.centre, inverse_depth], axis=-1)
-
-    def floor_points(self) -> Float[np.ndarray, "height width 2"]:
-        """Where each pixel's ray meets z = 0. A ray that does not descend ends far away."""
-        pixels = np.stack(np.meshgrid(np.arange(self.width), np.arange(self.height)), axis=-1) + 0.5
-        rays = (pixels - self.centre) / self.focal @ self.axes[:2] + self.axes[2]
-        return self.eye[:2] + rays[..., :2] * self.eye[2] / np.maximum(-rays[..., 2:], 1e-6)
 
 
 def nearest_triangles(camera: Camera, triangles: Float[np.ndarray, "n 3 3"]) -> Int[np.ndarray, "height width"]:
@@ -84,9 +63,14 @@ class Renderer:
     """Draws any frame of a clip's tracks, `width` by `height` pixels."""
 
     def __init__(self, clip: Clip, width: int, height: int) -> None:
-        self._triangles = [_triangles(shape, radius) for shape, radius in zip(clip.shapes, clip.radii, strict=True)]
-        colours = np.array([colour_of(body) for body in range(len(clip.shapes))]) / 255
-        self._colours = colours.repeat([len(each) for each in self._triangles], axis=0)
+        self._clip = clip
+        # For the prediction and for any other track: each body's triangles, and their colours.
+        self._bodies = {
+            track is clip.prediction: [
+                _triangles(*clip.shape_in(track, body), radius) for body, radius in enumerate(clip.radii)
+            ]
+            for track in clip.tracks
+        }
         self._camera = _fitted_camera(clip, width, height)
         self._fine_camera = _fitted_camera(clip, _SUPERSAMPLING * width, _SUPERSAMPLING * height)
         self._floor = Image.fromarray(_floor(clip, self._fine_camera)).reduce(_SUPERSAMPLING)
@@ -95,7 +79,8 @@ class Renderer:
         picture = self._floor.copy()
         if frame >= len(track.positions):
             return picture
-        poses = zip(self._triangles, rotation_matrix(track.quaternions[frame]), track.positions[frame], strict=True)
+        shapes, colours = zip(*self._bodies[track is self._clip.prediction], strict=True)
+        poses = zip(shapes, rotation_matrix(track.quaternions[frame]), track.positions[frame], strict=True)
         triangles = np.concatenate([own @ rotation.T + position for own, rotation, position in poses])
 
         flattened = triangles - np.maximum(triangles[..., 2:], 0) * _SUN / _SUN[2]
@@ -104,7 +89,7 @@ class Renderer:
 
         seen, normals = nearest_triangles(self._fine_camera, triangles), self._normals(triangles)
         # Index -1, where no body is, takes the last row, which is transparent.
-        palette = np.concatenate([self._shades(normals), np.zeros((1, 4), np.uint8)])
+        palette = np.concatenate([self._shades(normals, np.concatenate(colours)), np.zeros((1, 4), np.uint8)])
         pixels = palette.view(np.uint32)[seen].view(np.uint8)
         _darken_creases(pixels, seen, normals)
         bodies = Image.fromarray(pixels).reduce(_SUPERSAMPLING)
@@ -117,12 +102,12 @@ class Renderer:
         normals *= np.sign(np.sum(normals * (self._camera.eye - triangles[:, 0]), axis=-1, keepdims=True))
         return normals / np.maximum(np.linalg.norm(normals, axis=-1, keepdims=True), 1e-30)
 
-    def _shades(self, normals: Float[np.ndarray, "n 3"]) -> UInt8[np.ndarray, "n 4"]:
+    def _shades(self, normals: Float[np.ndarray, "n 3"], colours: UInt8[np.ndarray, "n 3"]) -> UInt8[np.ndarray, "n 4"]:
         towards_eye = -self._camera.axes[2]
         halfway = (_SUN + towards_eye) / np.linalg.norm(_SUN + towards_eye)
         light = 0.46 + 0.56 * ((1 + normals @ _SUN) / 2) ** 2 + 0.08 * np.maximum(normals @ towards_eye, 0)
         gloss = 0.16 * np.maximum(normals @ halfway, 0) ** 10
-        shades = np.clip(self._colours * light[:, None] + gloss[:, None], 0, 1)
+        shades = np.clip(colours / 255 * light[:, None] + gloss[:, None], 0, 1)
         return np.round(255 * np.c_[shades, np.ones(len(shades))]).astype(np.uint8)
 
 
@@ -139,12 +124,14 @@ def _darken_creases(
         pixels[rows[sharp], columns[sharp], :3] = 0.6 * pixels[rows[sharp], columns[sharp], :3]
 
 
-def _triangles(shape: Mesh, radius: float) -> Float[np.ndarray, "n 3 3"]:
-    """A point cloud becomes a bead at each point."""
+def _triangles(
+    shape: Mesh, colours: UInt8[np.ndarray, "vertices 3"], radius: float
+) -> tuple[Float[np.ndarray, "n 3 3"], UInt8[np.ndarray, "n 3"]]:
+    """With the colour of each. A point cloud becomes a bead at each point."""
     if len(shape.faces):
-        return shape.vertices[shape.faces]
+        return shape.vertices[shape.faces], colours[shape.faces[:, 0]]
     bead = _OCTAHEDRON * radius / math.sqrt(max(len(shape.vertices), 64))
-    return (shape.vertices[:, None, None] + bead).reshape(-1, 3, 3)
+    return (shape.vertices[:, None, None] + bead).reshape(-1, 3, 3), colours.repeat(len(bead), axis=0)
 
 
 def _fitted_camera(clip: Clip, width: int, height: int) -> Camera:
