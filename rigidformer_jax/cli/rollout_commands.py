@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import itertools
 import os
 import sys
@@ -19,7 +20,8 @@ if TYPE_CHECKING:
     from rigidformer_jax.demo.scenes import DemoScene
 
 FORMAT_VERSION = 1  # of the file that `predict` writes
-_VIEWS = ("viewer", "still", "video")  # the flags that show a scene
+_PICTURES = ("viewer", "still", "video")  # the flags that show a scene
+_VIEWS = ("full", "seen", "completed")
 
 
 def _add_weights(parser: argparse.ArgumentParser, *, names: str = "name, such as small") -> None:
@@ -39,6 +41,7 @@ def _check_needs(args: argparse.Namespace, needed: Sequence[str], *flags: str) -
 def predict_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("scene", type=Path, help=".npz file with obj_positions, phys_params and skip_step_size")
     _add_weights(parser)
+    parser.add_argument("--view", choices=_VIEWS, default="full", help="what the file's points are (default: full)")
     parser.add_argument("--frames", type=int, required=True, help="frames in the result, the file's own included")
     parser.add_argument("--out", type=Path, required=True, help=".npz file to write")
     parser.add_argument("--viewer", type=Path, metavar="PAGE", help=".html file to write too, which plays the rollout")
@@ -51,10 +54,10 @@ def predict_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_predict(args: argparse.Namespace) -> None:
-    paths = {flag: path for flag in ("out", *_VIEWS) if (path := getattr(args, flag))}
+    paths = {flag: path for flag in ("out", *_PICTURES) if (path := getattr(args, flag))}
     for path in paths.values():
         check_new_file(path)
-    _check_needs(args, _VIEWS, "viewer_scene")
+    _check_needs(args, _PICTURES, "viewer_scene")
     _check_needs(args, ["still"], "still_frame")
     for flag, suffix in (("still", ".png"), ("video", ".mp4")):
         if flag in paths and paths[flag].suffix.lower() != suffix:
@@ -90,13 +93,17 @@ def _predict(args: argparse.Namespace, paths: Mapping[str, Path]) -> tuple[int, 
     with naming(args.scene):
         batch = as_batch(fields)
         check_points_fit(batch, args.frames)
-        if paths.keys() & _VIEWS:
+        if paths.keys() & _PICTURES:
             from rigidformer_jax.viewing.rollouts import check_scene_number, solid_clip, write_viewer
 
             check_scene_number(shown, len(batch.scenes))
     model = load(args.weights, precision=args.precision, network=args.network)
+    if model.view not in ("full", args.view):
+        raise InputError(
+            f"the weights were trained on the {model.view} view. If the file has that, add --view {model.view}."
+        )
     with naming(args.scene):
-        trajectory = rollout(model, batch, args.frames)
+        trajectory = rollout(dataclasses.replace(model, view="full"), batch, args.frames)
     about = {
         "format_version": FORMAT_VERSION,
         "warmup_frames": trajectory.warmup_frames,
@@ -118,6 +125,9 @@ def evaluate_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dataset", help="which dataset, if the folder holds several")
     parser.add_argument("--split", choices=("validation", "test"), required=True)
     parser.add_argument("--out", type=Path, required=True, help="new folder for the report")
+    described = "whole shapes, what one depth camera sees, or that completed (default: what the weights expect)"
+    parser.add_argument("--view", choices=_VIEWS, help=described)
+    parser.add_argument("--completion", metavar="W", help="completion weights, for that view (default: the bundled)")
     parser.add_argument("--label", metavar="NAME", help="the report's name in `compare`")
     parser.add_argument("--viewer", action="store_true", help="add rollout.html, which plays one scene")
     parser.add_argument("--still", action="store_true", help="add frame.png, one frame of that scene")
@@ -139,7 +149,7 @@ def run_evaluate(args: argparse.Namespace) -> None:
     from rigidformer_jax.evaluation.summary import FREE_FLIGHT
     from rigidformer_jax.evaluation.tables import report_tables
 
-    _check_needs(args, _VIEWS, "viewer_scene", "viewer_stride")
+    _check_needs(args, _PICTURES, "viewer_scene", "viewer_stride")
     _check_needs(args, ["viewer"], "viewer_layout")
     _check_needs(args, ["still"], "still_frame")
     check_label(args.label)
@@ -161,7 +171,11 @@ def run_evaluate(args: argparse.Namespace) -> None:
             video=args.video,
             still_frame=args.still_frame,
         )
-    Console().print(report_tables(evaluate(model, dataset, args.out, label=args.label, on_rollout=show)))
+    completion = None if args.completion is None else load(args.completion)
+    summary = evaluate(
+        model, dataset, args.out, view=args.view, completion=completion, label=args.label, on_rollout=show
+    )
+    Console().print(report_tables(summary))
     _say_written(args.out)
 
 

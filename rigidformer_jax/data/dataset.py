@@ -32,6 +32,7 @@ class Dataset:
             [frames, bodies, 4] as wxyz, its bodies' `shape`, `size`, `mass` in kg, `friction` and `restitution`, and an
             `environment` with gravity in m/s² and the floor's coefficients.
         meshes: by the name of the shape, before a body's `size` scales them.
+        folder: the one that it was read from.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Dataset:
     recordings: tuple[Recording, ...] = dataclasses.field(repr=False)
     meshes: Mapping[str, Mesh] = dataclasses.field(repr=False)
     origin: Origin
+    folder: Path | None = None
 
     @property
     def title(self) -> str:
@@ -181,7 +183,7 @@ def open_dataset(folder: PathLike, name: str | None = None, *, split: str) -> Da
         raise InputError(f"the {split} scenes of {name} in {folder} differ in their frame rate.")
 
     shapes = sorted({shape for recording in recordings for shape in recording.shape})
-    return Dataset(name, split, recordings, _meshes(manifest, name, shapes), manifest.origin(name))
+    return Dataset(name, split, recordings, _meshes(manifest, name, shapes), manifest.origin(name), manifest.folder)
 
 
 def _meshes(manifest: Manifest, name: str, shapes: Sequence[str]) -> dict[str, Mesh]:

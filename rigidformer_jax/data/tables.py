@@ -54,7 +54,7 @@ def scene_table(recordings: Sequence[Recording], split: str) -> pa.Table:
 def read_scenes(path: Path) -> list[Recording]:
     """Reads the bodies, their poses and their environment, and ignores any other columns."""
     columns = ["scene", "frame_rate", "shape", *PROPERTIES, "positions", "quaternions"]
-    with _reading(path, columns, optional=Environment._fields) as table:
+    with reading(path, columns, optional=Environment._fields) as table:
         return [_recording({name: table[name][row] for name in table.column_names}) for row in range(len(table))]
 
 
@@ -77,29 +77,31 @@ def mesh_table(meshes: Mapping[str, Mesh]) -> pa.Table:
 
 
 def read_meshes(path: Path) -> dict[str, Mesh]:
-    with _reading(path, ["shape", "vertices", "faces"]) as table:
+    with reading(path, ["shape", "vertices", "faces"]) as table:
         return {
-            shape.as_py(): Mesh(_numbers(vertices, np.float64).reshape(-1, 3), _numbers(faces, np.int32).reshape(-1, 3))
+            shape.as_py(): Mesh(
+                numbers_in(vertices, np.float64).reshape(-1, 3), numbers_in(faces, np.int32).reshape(-1, 3)
+            )
             for shape, vertices, faces in zip(table["shape"], table["vertices"], table["faces"], strict=True)
         }
 
 
 @contextlib.contextmanager
-def _reading(path: Path, columns: list[str], optional: Sequence[str] = ()) -> Iterator[pa.Table]:
+def reading(path: Path, columns: list[str], optional: Sequence[str] = ()) -> Iterator[pa.Table]:
     try:
         with pq.ParquetFile(path) as file:
             if missing := [name for name in columns if name not in file.schema_arrow.names]:
                 raise ValueError(f"it lacks the columns {', '.join(missing)}")
             yield file.read([*columns, *(name for name in optional if name in file.schema_arrow.names)])
-    except (pa.ArrowException, ValueError, TypeError, AttributeError) as error:
+    except (pa.ArrowException, ValueError, TypeError, AttributeError, LookupError) as error:
         raise InputError(f"{path} is not a table of this dataset format: {error}") from None
 
 
 def _recording(row: Mapping[str, pa.Scalar]) -> Recording:
     name, shape, frames = row["scene"].as_py(), tuple(row["shape"].as_py()), len(row["positions"])
-    arrays: dict[str, Any] = {key: _numbers(row[key], np.float64).reshape(len(shape)) for key in PROPERTIES}
+    arrays: dict[str, Any] = {key: numbers_in(row[key], np.float64).reshape(len(shape)) for key in PROPERTIES}
     for key in ("positions", "quaternions"):
-        arrays[key] = _numbers(row[key], np.float32).reshape(frames, len(shape), TRACKS[key])
+        arrays[key] = numbers_in(row[key], np.float32).reshape(frames, len(shape), TRACKS[key])
     for key in Environment._fields:
         if key in row and row[key].is_valid:
             arrays[key] = tuple(np.reshape(row[key].as_py(), 3).tolist()) if key == "gravity" else row[key].as_py()
@@ -109,7 +111,7 @@ def _recording(row: Mapping[str, pa.Scalar]) -> Recording:
     return Recording(name=name, shape=shape, frame_rate=float(row["frame_rate"].as_py()), **arrays)
 
 
-def _numbers(cell: pa.Scalar, dtype: type) -> np.ndarray:
+def numbers_in(cell: pa.Scalar, dtype: type) -> np.ndarray:
     """The numbers in a cell of nested lists, flat. Going through Python lists would be a hundred times slower."""
     values = cell.values
     while pa.types.is_nested(values.type):

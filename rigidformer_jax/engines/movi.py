@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float32
+from jaxtyping import Float, Float32
 
 from rigidformer_jax.engines.bullet import BulletWorld
 from rigidformer_jax.engines.kubasic import ASSETS, FLOOR_SHAPE
@@ -22,6 +22,7 @@ NUM_FRAMES = 480
 MIN_BODIES, MAX_BODIES = 3, 10
 _SMALL, _LARGE = 0.7, 1.4
 _PLACEMENT_TRIALS = 100
+_LIGHT_DRAWS = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,13 +31,13 @@ class Variant:
     shapes: tuple[str, ...]
     step_rate: int
     any_size: bool  # or else only small and large
-    render_draws: int  # spent on the lights and the camera before the first body
+    seeded_camera: bool  # or else Kubric drew it from a generator without a seed
 
 
 VARIANTS = {
-    "movi_sphere": Variant("spheres", ("sphere",), step_rate=1200, any_size=False, render_draws=15),
-    "movi_a": Variant("clevr", ("cube", "cylinder", "sphere"), step_rate=2400, any_size=False, render_draws=15),
-    "movi_b": Variant("kubasic", tuple(ASSETS), step_rate=2400, any_size=True, render_draws=12),
+    "movi_sphere": Variant("spheres", ("sphere",), step_rate=1200, any_size=False, seeded_camera=True),
+    "movi_a": Variant("clevr", ("cube", "cylinder", "sphere"), step_rate=2400, any_size=False, seeded_camera=True),
+    "movi_b": Variant("kubasic", tuple(ASSETS), step_rate=2400, any_size=True, seeded_camera=False),
 }
 
 
@@ -69,7 +70,7 @@ def variant_named(name: str) -> Variant:
 def simulate_scene(variant: Variant, objs: Mapping[str, bytes], seed: int) -> Recording:
     """Scene `movi_<seed>`, with its bodies in the order of their creation."""
     random = np.random.RandomState(seed)
-    random.random_sample(variant.render_draws)
+    random.random_sample(_LIGHT_DRAWS + 3 * variant.seeded_camera)
     with BulletWorld(objs, floor=objs[FLOOR_SHAPE], step_rate=variant.step_rate) as world:
         bodies = [_add_body(world, random, variant, seed) for _ in range(random.randint(MIN_BODIES, MAX_BODIES + 1))]
         recording = world.record(f"movi_{seed}", frames=NUM_FRAMES, frame_rate=FRAME_RATE, seed=seed)
@@ -79,6 +80,17 @@ def simulate_scene(variant: Variant, objs: Mapping[str, bytes], seed: int) -> Re
         material=tuple(body.material.name for body in bodies),
         generator={"objects_set": variant.objects_set, "min_num_objects": MIN_BODIES, "max_num_objects": MAX_BODIES},
     )
+
+
+def camera_position(variant: Variant, seed: int) -> Float[np.ndarray, " 3"]:
+    """Where Kubric's camera stood in scene `movi_<seed>`, or if the seed did not decide that, a place drawn alike."""
+    if variant.seeded_camera:
+        jitter = np.random.RandomState(seed).random_sample(_LIGHT_DRAWS + 3)[_LIGHT_DRAWS:]
+        return np.array([7.48113, -6.50764, 5.34367]) + jitter
+    random = np.random.default_rng(seed)
+    while (direction := random.standard_normal(3))[2] < 0.1:
+        pass
+    return direction / np.linalg.norm(direction) * np.cbrt(random.uniform(7**3, 9**3))
 
 
 def _add_body(world: BulletWorld, random: np.random.RandomState, variant: Variant, seed: int) -> BodySpec:

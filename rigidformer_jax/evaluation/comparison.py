@@ -90,6 +90,7 @@ def _blocks(
     title = first.title
     if not alone:  # Two sets of scenes may have one description.
         title += f", hash {first.scenes.sha256[:8]}, {first.scenes.warmup_frames} warm-up frames"
+        title += f", bodies {first.scenes.observed_sha256[:8]}" * bool(first.scenes.observed_sha256)
     for stride in sorted({each for report in group.values() for each in report.scored if each in (strides or [each])}):
         members = {name: report for name, report in group.items() if stride in report.scored}
         scored = sorted({frame for report in members.values() for frame in report.scored[stride]})

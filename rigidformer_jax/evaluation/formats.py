@@ -29,6 +29,9 @@ class Summary(TypedDict):
     label: str | None
     weights: dict[str, str | None]
     data: dict[str, str | float]
+    view: str
+    completion: dict[str, str | None] | None
+    bodies: dict[str, dict[str, int]]  # by stride: how many are `observed`, of `all`
     warmup_frames: int
     metrics: Cells
     free_flight: Cells
@@ -42,6 +45,7 @@ class Scenes(NamedTuple):
 
     sha256: str
     warmup_frames: int
+    observed_sha256: str = ""  # of the bodies that a partial view scores
 
 
 class Report(NamedTuple):
@@ -59,7 +63,8 @@ class Report(NamedTuple):
 
 def data_title(summary: Summary) -> str:
     data = summary["data"]
-    return f"{data['name']}, {data['scenes']} {data['split']} scene{'s' * (data['scenes'] != 1)} ({data['scope']})"
+    title = f"{data['name']}, {data['scenes']} {data['split']} scene{'s' * (data['scenes'] != 1)} ({data['scope']})"
+    return title + ", observed bodies" * ("observed_sha256" in data)
 
 
 def check_label(label: str | None) -> None:
@@ -123,7 +128,7 @@ def read_report(path: PathLike) -> Report:
         report = Report(
             folder,
             summary.get("label"),
-            Scenes(str(data["sha256"]), int(summary["warmup_frames"])),
+            Scenes(str(data["sha256"]), int(summary["warmup_frames"]), str(data.get("observed_sha256", ""))),
             data_title(summary),
             float(data["frame_rate"]),
             {stride: {frame: int(row[frame]["scenes"]) for frame in sorted(row)} for stride, row in cells.items()},

@@ -2,20 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from rigidformer_jax.data.dataset import Dataset
+from rigidformer_jax.data.views.observing import NOTHING_SEEN, Observation, Observer, completed, cut
 from rigidformer_jax.dynamics.rollout import Diverged, rollout
 from rigidformer_jax.dynamics.trajectory import Trajectory
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.geometry.quaternions import rotation_matrix
-from rigidformer_jax.geometry.solid import solid_of_mesh
-from rigidformer_jax.networks.model import Model
+from rigidformer_jax.geometry.solid import solid_of, solid_of_mesh
+from rigidformer_jax.networks.completion.network import Completion
+from rigidformer_jax.networks.model import VIEWS, Model, View
 from rigidformer_jax.physics import flight
 from rigidformer_jax.scene.batch import Batch, as_batch
 from rigidformer_jax.scene.body import Body
@@ -42,10 +44,21 @@ class EvalCase:
     stride: int
     warmup: int
     recordings: tuple[Recording, ...]
+    observations: tuple[Observation, ...] = ()  # for a partial view, in which `recordings` have the observed bodies
 
     @classmethod
     def of(cls, dataset: Dataset, stride: int, warmup: int = WARMUP) -> "EvalCase":
         return cls(stride, warmup, tuple(each for each in dataset.recordings if each.num_frames > warmup * stride))
+
+    def viewed(self, observer: Observer, completion: Completion | None) -> "EvalCase":
+        """As a camera sees it at the last given frame. Bodies that it misses are left out, and so are empty scenes."""
+        observations = observer.at_frame(self.recordings, (self.warmup - 1) * self.stride)
+        seen = [pair for pair in zip(self.recordings, observations, strict=True) if len(pair[1].bodies)]
+        if not seen:
+            raise InputError(f"no body is observed at stride {self.stride}. {NOTHING_SEEN}")
+        recordings, observations = tuple(cut(whole, each.bodies) for whole, each in seen), [each for _, each in seen]
+        observations = observations if completion is None else completed(observations, completion)
+        return EvalCase(self.stride, self.warmup, recordings, tuple(observations))
 
     @functools.cached_property
     def last_steps(self) -> Int[np.ndarray, " scenes"]:
@@ -91,6 +104,8 @@ class EvalCase:
 
 
 def strides_of(model: Model | None) -> list[int]:
+    if model is not None and not model.strides:
+        model.check_timing(STRIDES[0], model.frame_rate)
     return sorted(set(STRIDES if model is None else model.strides))
 
 
@@ -114,6 +129,8 @@ def cases_of(dataset: Dataset, strides: Sequence[int]) -> list[EvalCase]:
 
 def warmup_batches(dataset: Dataset, cases: Sequence[EvalCase]) -> list[Batch]:
     """The frames that the model is given in each case. Posing a mesh once for all cases saves most of the time."""
+    if cases[0].observations:
+        return [as_batch(list(_observed_scenes(case))) for case in cases]
     scenes: dict[EvalCase, list[Scene]] = {case: [] for case in cases}
     for recording, orders in zip(dataset.recordings, dataset.point_orders, strict=True):
         if not (held := [case for case in cases if recording in case.recordings]):
@@ -135,6 +152,31 @@ def warmup_batches(dataset: Dataset, cases: Sequence[EvalCase]) -> list[Batch]:
             )
             scenes[case].append(Scene(tuple(bodies), case.stride, recording.frame_rate))
     return [as_batch(each) for each in scenes.values()]
+
+
+def _observed_scenes(case: EvalCase) -> Iterator[Scene]:
+    """The observed points ride on the true poses, so a predicted pose is that of the true body too."""
+    frames = slice(0, case.warmup * case.stride, case.stride)
+    for recording, observation in zip(case.recordings, case.observations, strict=True):
+        bodies = []
+        for index, (points, properties) in enumerate(zip(observation.points, recording.properties, strict=True)):
+            shape, positions = recording.size[index] * points, recording.positions[frames, index].astype(np.float64)
+            rotations = rotation_matrix(recording.quaternions[frames, index])
+            xyz = (shape @ rotations.mT + positions[:, None]).astype(np.float32)
+            bodies.append(
+                Body(xyz, shape, xyz[0], np.arange(len(shape)), positions, rotations, properties, solid_of(shape))
+            )
+        yield Scene(tuple(bodies), case.stride, recording.frame_rate)
+
+
+def view_for(model: Model | None, view: View | None) -> View:
+    """Weights that were trained on whole shapes are scored on any view, and others only on their own."""
+    own = "full" if model is None else model.view
+    if view is not None and view not in VIEWS:
+        raise InputError(f"the view is {view!r}, but it must be one of {', '.join(VIEWS)}.")
+    if model is not None and own != "full":
+        model.check_view(view or own)
+    return view or own
 
 
 def model_poses(model: Model, batch: Batch, case: EvalCase) -> PoseSequence:

@@ -1,5 +1,6 @@
 """Runs the protocol and writes its report."""
 
+import dataclasses
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from rigidformer_jax.data.dataset import Dataset
+from rigidformer_jax.data.views.observing import Observer
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.evaluation import protocol
 from rigidformer_jax.evaluation.formats import Summary, check_label, csv_numbers, csv_text, write_csv, write_curves
@@ -14,7 +16,8 @@ from rigidformer_jax.evaluation.protocol import EvalCase, PoseSequence
 from rigidformer_jax.evaluation.scores import Scorer, Scores
 from rigidformer_jax.evaluation.summary import caveats, summarise
 from rigidformer_jax.files import PathLike, atomic
-from rigidformer_jax.networks.model import Model
+from rigidformer_jax.networks.completion.complete import bundled_completion, completion_network
+from rigidformer_jax.networks.model import Model, View
 from rigidformer_jax.terminal import with_progress
 
 
@@ -23,6 +26,8 @@ def evaluate(
     dataset: Dataset,
     out: PathLike,
     *,
+    view: View | None = None,
+    completion: Model | None = None,
     label: str | None = None,
     on_rollout: Callable[[Path, EvalCase, PoseSequence], None] | None = None,
 ) -> Summary:
@@ -33,6 +38,9 @@ def evaluate(
         dataset: one split, from `open_dataset`.
         out: a new or empty folder. It gets `summary.json`, `scenes.csv`, `curves.csv`, `errors.png` and
             `errors.pdf`, all or none.
+        view: what the model is given of each body: its "full" mesh, the points "seen" by one depth camera, or those
+            "completed". A partial view scores only the observed bodies. By default it is `model.view`.
+        completion: the weights that complete, from `load`. The bundled ones by default.
         label: the report's name in `compare`.
         on_rollout: called for each stride with the folder that becomes `out`, the case, and the predicted
             `positions` [steps, bodies, 3] in metres and `quaternions` [steps, bodies, 4], w first. It may add files.
@@ -43,11 +51,15 @@ def evaluate(
         Keys such as `position_rmse_ci95_low` and `position_rmse_ci95_high` bound each mean's 95% confidence interval.
 
     Raises:
-        InputError: if `out` is taken, the frame rates differ, no scene is long enough, the model refuses a scene, or
-            a rollout is not finite.
+        InputError: if `out` is taken, the frame rates differ, no scene is long enough, the model refuses a scene or
+            the view, no body is observed, or a rollout is not finite.
     """
     check_label(label)
-    strides = protocol.strides_of(model)
+    strides, view = protocol.strides_of(model), protocol.view_for(model, view)
+    if completion is not None and view != "completed":
+        raise InputError(f"completion weights are for the completed view, but the view is {view}.")
+    completion = completion or bundled_completion() if view == "completed" else None
+    network = None if completion is None else completion_network(completion)
     if model is not None and model.frame_rate != dataset.frame_rate:
         raise InputError(
             f"{dataset.title}: its frame rate is {dataset.frame_rate:g} Hz, "
@@ -58,22 +70,28 @@ def evaluate(
     # Entered before the work, so that a folder which is taken or cannot be written costs no time.
     with atomic(out) as folder:
         folder.mkdir()
-        scorer, results = Scorer(dataset.meshes), []
-        if model is not None:
+        scorer, results, observer = Scorer(dataset.meshes), [], Observer(dataset)
+        if view != "full":
+            with naming(dataset.title):
+                cases = [case.viewed(observer, network) for case in cases]
+        # A scene does not say what its points are, and the view has been checked.
+        runner = model if model is None or model.view == "full" else dataclasses.replace(model, view="full")
+        if runner is not None:
             batches = protocol.warmup_batches(dataset, cases)
             with naming(dataset.title):
                 for batch, case in zip(batches, cases, strict=True):
-                    case.check(model, batch)
+                    case.check(runner, batch)
         for index, case in with_progress(enumerate(cases), "Evaluating strides", total=len(cases)):
             with naming(f"stride {case.stride}"):
-                predicted = None if model is None else protocol.model_poses(model, batches[index], case)
+                predicted = None if runner is None else protocol.model_poses(runner, batches[index], case)
             if on_rollout is not None:
                 on_rollout(folder, case, predicted or protocol.free_flight(case))
             results.append(scorer.score(case, predicted))
 
         from rigidformer_jax.evaluation.plots import write_report_plot  # Matplotlib is slow to import.
 
-        summary = summarise(model, dataset, results, caveats(dataset, results, strides, scorer.shapes), label)
+        notes = [*caveats(dataset, results, strides, scorer.shapes), *observer.departures()]
+        summary = summarise(model, dataset, results, notes, label, view, completion)
         (folder / "summary.json").write_text(json.dumps(summary, indent=1, allow_nan=False) + "\n")
         write_scenes(results, folder / "scenes.csv")
         curves = {scores.case.stride: scores.curves for scores in results}

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from rigidformer_jax.data.dataset import Dataset
+from rigidformer_jax.data.views.observing import Observer
 from rigidformer_jax.dynamics.rollout import Diverged, rollout
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError, naming
@@ -22,7 +23,8 @@ from rigidformer_jax.evaluation.penetration import CollisionShape, scene_penetra
 from rigidformer_jax.evaluation.protocol import EvalCase, PoseSequence
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.geometry.quaternions import conjugate, product
-from rigidformer_jax.networks.model import Model
+from rigidformer_jax.networks.completion.complete import completion_network
+from rigidformer_jax.networks.model import Model, View
 from rigidformer_jax.scene.batch import Batch
 from rigidformer_jax.world.segments import starts
 
@@ -31,7 +33,7 @@ Values = Float[np.ndarray, "steps scenes"]
 Depths = dict[Recording, dict[int, float]]  # by scene and frame
 
 # Training asks after every epoch. What is prepared for a dataset lives as long as the dataset does.
-_PREPARED: weakref.WeakKeyDictionary[Dataset, dict[int, tuple[EvalCase, Batch]]] = weakref.WeakKeyDictionary()
+_PREPARED: weakref.WeakKeyDictionary[Dataset, dict[tuple, tuple[EvalCase, Batch]]] = weakref.WeakKeyDictionary()
 
 
 def scene_errors(predicted: PoseSequence, truth: PoseSequence, bodies: Int[np.ndarray, " scenes"]) -> dict[str, Values]:
@@ -114,35 +116,38 @@ class Scorer:
         return depths
 
 
-def selection_score(model: Model, dataset: Dataset) -> float:
+def selection_score(model: Model, dataset: Dataset, view: View = "full", completion: Model | None = None) -> float:
     """The mean position RMSE at frames 200, 300 and 400, at the model's smallest stride. Lower is better.
 
     A scene that ends sooner is scored at one half, three quarters and all of its length, rounded down to the stride.
     The score is infinite only if the rollout diverges.
     """
-    case, batch = _prepared(dataset, min(model.strides))
+    case, batch = _prepared(dataset, min(model.strides), view, completion)
     try:
         positions = protocol.without_padding(rollout(model, batch, case.num_steps), "positions")
     except Diverged:
         return math.inf
     except InputError:
-        check_scenes(model, dataset)  # The rollout knows a scene only by its number.
+        check_scenes(model, dataset, view, completion)  # The rollout knows a scene only by its number.
         raise
     steps = np.maximum(case.warmup, np.array([[2], [3], [4]]) * case.last_steps // 4)
     errors = position_rmse(positions, case.truth.positions, case.bodies)
     return float(np.take_along_axis(errors, steps, axis=0).mean())
 
 
-def check_scenes(model: Model, dataset: Dataset) -> None:
+def check_scenes(model: Model, dataset: Dataset, view: View = "full", completion: Model | None = None) -> None:
     """Fails as `selection_score` would on these scenes, but computes nothing with the weights."""
-    case, batch = _prepared(dataset, min(model.strides))
+    case, batch = _prepared(dataset, min(model.strides), view, completion)
     with naming(dataset.title):
         case.check(model, batch)
 
 
-def _prepared(dataset: Dataset, stride: int) -> tuple[EvalCase, Batch]:
+def _prepared(dataset: Dataset, stride: int, view: View, completion: Model | None) -> tuple[EvalCase, Batch]:
     prepared = _PREPARED.setdefault(dataset, {})
-    if stride not in prepared:
+    if (key := (stride, view, completion)) not in prepared:
         (case,) = protocol.cases_of(dataset, [stride])
-        prepared[stride] = case, protocol.warmup_batches(dataset, [case])[0]
-    return prepared[stride]
+        if view != "full":
+            with naming(dataset.title):
+                case = case.viewed(Observer(dataset), completion_network(completion) if view == "completed" else None)
+        prepared[key] = case, protocol.warmup_batches(dataset, [case])[0]
+    return prepared[key]

@@ -9,38 +9,26 @@ import numpy as np
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.engines.recording import Environment
 from rigidformer_jax.evaluation.curves import or_none
-from rigidformer_jax.evaluation.formats import FORMAT_VERSION, Cell, Cells, Summary
+from rigidformer_jax.evaluation.formats import FORMAT_VERSION, Cell, Summary
 from rigidformer_jax.evaluation.penetration import CollisionShape
-from rigidformer_jax.evaluation.protocol import WARMUP
+from rigidformer_jax.evaluation.protocol import WARMUP, EvalCase
+from rigidformer_jax.evaluation.published import published_for, published_notes
 from rigidformer_jax.evaluation.scores import Scores, Values
-from rigidformer_jax.networks.model import Model, settings_of
+from rigidformer_jax.networks.model import Model, View, settings_of
 
 FREE_FLIGHT = "free-flight"
 
-# From the README of the author's release (Dou et al., arXiv 2605.09196).
-# By dataset, stride and frame: position RMSE in metres, and rotation RMSE in degrees.
-_PUBLISHED = {
-    "movi_a": {
-        1: {50: (0.040, 4.81), 75: (0.086, 10.64), 100: (0.145, 17.57)},
-        5: {50: (0.029, 2.94), 75: (0.068, 7.76), 100: (0.120, 13.76)},
-        10: {50: (0.016, 1.43), 100: (0.092, 11.26)},
-    },
-    "movi_b": {
-        1: {50: (0.030, 3.29), 75: (0.061, 7.16), 100: (0.108, 12.65)},
-        5: {50: (0.020, 2.71), 75: (0.048, 6.32), 100: (0.090, 11.52)},
-        10: {50: (0.012, 1.22), 100: (0.071, 8.74)},
-    },
-    "movi_sphere": {
-        1: {50: (0.022, 2.93), 75: (0.045, 6.28), 100: (0.078, 10.74)},
-        5: {50: (0.017, 2.02), 75: (0.040, 4.83), 100: (0.073, 8.85)},
-        10: {50: (0.010, 0.88), 100: (0.062, 6.58)},
-    },
-}
-
 
 def summarise(
-    model: Model | None, dataset: Dataset, results: Sequence[Scores], notes: Iterable[str], label: str | None = None
+    model: Model | None,
+    dataset: Dataset,
+    results: Sequence[Scores],
+    notes: Iterable[str],
+    label: str | None = None,
+    view: View = "full",
+    completion: Model | None = None,
 ) -> Summary:
+    fine_tuned = model is not None and model.view != "full"
     return {
         "format_version": FORMAT_VERSION,
         "label": label,
@@ -52,15 +40,19 @@ def summarise(
             "scenes": len(dataset.recordings),
             "frame_rate": float(dataset.frame_rate),
             "sha256": dataset.fingerprint,
+            **({} if view == "full" else {"observed_sha256": _observed_digest(results)}),
         },
+        "view": view,
+        "completion": None if completion is None else about_weights(completion) | {"precision": "highest"},
+        "bodies": {str(scores.case.stride): _observed(dataset, scores.case) for scores in results},
         "warmup_frames": results[0].case.warmup,
         "metrics": {str(scores.case.stride): _cells(scores, scores.model) for scores in results},
         "free_flight": {
             str(scores.case.stride): _cells(scores, scores.free_flight, "free_flight_") for scores in results
         },
         "truth": {str(scores.case.stride): _cells(scores, scores.truth, "truth_") for scores in results},
-        "published": published_for(dataset),
-        "notes": list(notes),
+        "published": published_for(dataset, view, fine_tuned=fine_tuned),
+        "notes": [*notes, *published_notes(dataset, view, fine_tuned=fine_tuned)],
     }
 
 
@@ -97,7 +89,10 @@ def caveats(
     if warmup < WARMUP:
         yield f"The scenes are too short for the protocol's {WARMUP} warm-up frames, so {warmup} were given."
     for stride in strides:
-        if missing := len(dataset.recordings) - scored.get(stride, 0):
+        long_enough = len(EvalCase.of(dataset, stride, warmup).recordings)
+        if unseen := long_enough - scored.get(stride, 0):
+            yield f"Stride {stride} leaves out {unseen} of {len(dataset.recordings)} scenes, where no body is observed."
+        if missing := len(dataset.recordings) - long_enough:
             yield (
                 f"Stride {stride} leaves out {missing} of {len(dataset.recordings)} scenes, "
                 f"which have fewer than the {warmup * stride + 1} frames that it needs."
@@ -111,17 +106,14 @@ def caveats(
         yield f"Penetration is not measured for bodies without faces: {', '.join(clouds)}."
     if shells := sorted(name for name, shape in shapes.items() if shape.is_open):
         yield f"Penetration counts only the surface, and no inside, where a mesh is not closed: {', '.join(shells)}."
-    if published_for(dataset):
-        yield f"Published: the author's model trained on {dataset.name} (Dou et al., arXiv 2605.09196)."
-    else:
-        yield "No published figures are shown, since they hold only for a benchmark's whole test split."
 
 
-def published_for(dataset: Dataset) -> Cells:
-    """The author's errors, or none unless these are exactly the scenes that they were taken on."""
-    if not dataset.is_benchmark or dataset.is_subset or dataset.split != "test":
-        return {}
-    return {
-        str(stride): {str(frame): {"position_rmse": m, "rotation_rmse_deg": deg} for frame, (m, deg) in row.items()}
-        for stride, row in _PUBLISHED.get(dataset.name, {}).items()
-    }
+def _observed(dataset: Dataset, case: EvalCase) -> dict[str, int]:
+    whole = EvalCase.of(dataset, case.stride, case.warmup)
+    return {"observed": int(case.bodies.sum()), "all": int(whole.bodies.sum())}
+
+
+def _observed_digest(results: Sequence[Scores]) -> str:
+    """Of which bodies are scored at the smallest stride."""
+    bodies = [(each.scene.name, each.bodies.tolist()) for each in results[0].case.observations]
+    return hashlib.sha256(json.dumps(bodies).encode()).hexdigest()

@@ -29,14 +29,20 @@ def headline(summary: Summary) -> list[str]:
     """What was scored, and on what."""
     source, label = summary["weights"]["source"], summary["label"]
     weights = source if label is None else f"{label} ({source})"
-    return [printable(f"Weights: {weights}"), printable(f"Data: {data_title(summary)}")]
+    lines = [f"Weights: {weights}", f"Data: {data_title(summary)}"]
+    if summary["view"] != "full":
+        by = f", by {summary['completion']['source']}" if summary["completion"] else ""
+        lines.append(f"View: {summary['view']}{by}")
+    return list(map(printable, lines))
 
 
 def report_tables(summary: Summary) -> Group:
     # `Text` keeps rich from reading brackets in users' names as markup.
     parts: list[RenderableType] = [Text(line, style="bold") for line in headline(summary)]
     for stride in summary["metrics"]:
-        parts += [Text(f"\nStride {stride}", style="bold"), _table(summary, stride)]
+        observed = ": {observed} of {all} bodies observed".format(**summary["bodies"][stride])
+        heading = f"\nStride {stride}" + observed * (summary["view"] != "full")
+        parts += [Text(heading, style="bold"), _table(summary, stride)]
     return Group(*parts, Text(), *(Text(printable(note)) for note in (_LEGEND, *summary["notes"])))
 
 

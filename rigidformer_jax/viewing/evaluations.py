@@ -7,7 +7,7 @@ from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.evaluation.protocol import EvalCase, PoseSequence, strides_of, warmup_for
 from rigidformer_jax.networks.model import Model
-from rigidformer_jax.viewing.clip import MODEL, TRUTH, Clip, Track, body_meshes
+from rigidformer_jax.viewing.clip import MODEL, TRUTH, Clip, Cloud, Track, body_meshes
 from rigidformer_jax.viewing.page import TruthLayout, write_page
 from rigidformer_jax.viewing.pictures import check_still_frame, find_ffmpeg, write_pictures
 
@@ -37,22 +37,32 @@ def scene_writer(
     recording = (scored or dataset.recordings)[0] if scene is None else dataset.recording(scene)
     if recording not in scored:
         raise InputError(f"{recording.name} is too short for a prediction at stride {stride}, so it cannot be shown.")
-    index = scored.index(recording)
-    check_still_frame(still_frame, int(shown.last_steps[index]) + 1, stride)
+    check_still_frame(still_frame, int(shown.last_steps[scored.index(recording)]) + 1, stride)
     if video:
         find_ffmpeg()
 
     def write(folder: Path, case: EvalCase, predicted: PoseSequence) -> None:
         if case.stride != stride:
             return
+        names = [each.name for each in case.recordings]
+        if recording.name not in names:
+            raise InputError(f"no body of {recording.name} is observed. Show another scene, such as {names[0]}.")
+        index, clouds = names.index(recording.name), []
+        if case.observations:
+            seen = case.observations[index]
+            clouds = [
+                Cloud(size * xyz, new)
+                for size, xyz, new in zip(seen.scene.size, seen.points, seen.predicted, strict=True)
+            ]
         clip = Clip(
             title=f"{recording.name} of {dataset.name}, stride {stride} ({dataset.scope})",
-            shapes=body_meshes(recording, dataset.meshes),
+            shapes=body_meshes(case.recordings[index], dataset.meshes),
             prediction=Track("Free flight" if model is None else MODEL, *case.of_scene(predicted, index)),
             truth=Track(TRUTH, *case.of_scene(case.truth, index)),
             warmup_frames=case.warmup,
             seconds_per_frame=stride / recording.frame_rate,
             frame_step=stride,
+            clouds=tuple(clouds),
         )
         if layout:
             write_page(folder / "rollout.html", clip, layout)

@@ -46,6 +46,7 @@ _FIELD_OF_VIEW, _ELEVATION, _ASPECT = math.radians(30), math.radians(35), 1.7
 # The player's shadows end 20 units from the camera, so every scene is scaled to be seen from this distance.
 _DISTANCE = 8.0
 _FLOOR_SPACING = 1.05
+_DENSEST = 128  # The points of a partial view are drawn no smaller than those of a body with this many.
 
 
 def write_page(path: PathLike, clip: Clip, layout: TruthLayout = "beside") -> None:
@@ -82,6 +83,8 @@ def _legend(clip: Clip, layout: TruthLayout, every: int) -> str:
     sentences = [f"{clip.prediction.label} is given {clip.warmup_frames} frames, and then runs free."]
     if clip.truth is not None and layout == "over":
         sentences.append(f"Ghosts: {clip.truth.label}.")
+    if clip.clouds:
+        sentences.append(f"{clip.cloud_legend} Bodies that the camera missed are left out.")
     sentences.append(f"{SLOW_MOTION} times slower than life. Squares of {clip.tile:g} m.")
     if every > 1:
         sentences.append(f"One frame in {every} is shown.")
@@ -119,7 +122,7 @@ class _ViserScene:
             is_ghost = layout == "over" and track is clip.truth
             if not is_ghost:
                 self._add_floor(name, track.label, self._scale * width, self._scale * depth)
-            handles = [self._add_body(f"{name}/body {body}", body, is_ghost) for body in range(len(clip.shapes))]
+            handles = [self._add_body(f"{name}/body {body}", track, body, is_ghost) for body in range(len(clip.shapes))]
             self._bodies.append((track, handles))
         self.show(0)
 
@@ -154,23 +157,28 @@ class _ViserScene:
         front = (0, -0.54 * depth, 0)
         self._scene.add_label(f"{parent}/label", label, position=front, anchor="top-center", font_screen_scale=1.6)
 
-    def _add_body(self, name: str, body: int, is_ghost: bool) -> viser.SceneNodeHandle:
-        shape, colour = self._clip.shapes[body], colour_of(body)
+    def _add_body(self, name: str, track: Track, body: int, is_ghost: bool) -> viser.SceneNodeHandle:
+        shape, colours = self._clip.shape_in(track, body)
         vertices = (self._scale * shape.vertices).astype(np.float32)
         if len(shape.faces):
             return self._scene.add_mesh_simple(
                 name,
                 vertices,
                 shape.faces,
-                color=colour,
+                color=colour_of(body),
                 opacity=0.3 if is_ghost else None,
                 flat_shading=True,
                 side="double",
                 cast_shadow=not is_ghost,
                 receive_shadow=False,
             )
-        shade = (np.array(colour) + (255 - np.array(colour)) * 0.65 * is_ghost).astype(np.uint8)
-        size = 0.6 * self._scale * self._clip.radii[body] / math.sqrt(max(len(vertices), 64))
+        shade = (colours + (255 - colours) * 0.65 * is_ghost).astype(np.uint8)
+        size = (
+            0.6
+            * self._scale
+            * self._clip.radii[body]
+            / math.sqrt(np.clip(len(vertices), 64, _DENSEST if self._clip.clouds else None))
+        )
         return self._scene.add_point_cloud(name, vertices, shade, point_size=size, point_shape="circle")
 
 

@@ -34,6 +34,9 @@ class Pictures:
             pen.text((left + _MARGIN, 36), track.label, _INK, self._bold, anchor="ls")
             if track is clip.prediction:
                 pen.text((left + _MARGIN, 62), clip.out_of_view(frame), _WARNING, self._plain, anchor="ls")
+                pen.text(
+                    (left + _MARGIN, _HEADER + _PANEL_HEIGHT - 8), clip.cloud_legend, _INK, self._plain, anchor="ls"
+                )
             if index:
                 pen.line([(left, 16), (left, _HEADER + _PANEL_HEIGHT)], _RULE, width=2)
         is_given = frame < clip.warmup_frames

@@ -17,9 +17,9 @@ from rigidformer_jax.engines import kubasic, movi
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.evaluation import report
 from rigidformer_jax.evaluation.protocol import EvalCase
+from rigidformer_jax.evaluation.published import published_for
 from rigidformer_jax.evaluation.report import evaluate, write_scenes
 from rigidformer_jax.evaluation.scores import Scorer
-from rigidformer_jax.evaluation.summary import published_for
 from rigidformer_jax.geometry.mesh import Mesh, parse_obj
 from rigidformer_jax.networks.weights import save
 from tests.recordings import MESHES, falling, snapshot, write_dataset

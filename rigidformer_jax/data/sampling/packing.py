@@ -92,9 +92,11 @@ class SolidWindows(NamedTuple):
 class Packer:
     sizes: Sizes  # of all scenes
 
-    def __init__(self, tracks: Tracks) -> None:
+    def __init__(self, tracks: Tracks, *, centred: bool = True) -> None:
+        """Unless `centred`, a mesh's origin stands for its centre of mass."""
         self.tracks = tracks
-        self._centres = np.array([solid.centre for solid in tracks.solids])[tracks.mesh] * tracks.size[:, None]
+        centres = np.array([solid.centre for solid in tracks.solids]) if centred else np.zeros((len(tracks.meshes), 3))
+        self._centres = centres[tracks.mesh] * tracks.size[:, None]
 
     def sizes_of(self, windows: Windows) -> Sizes:
         points = self.sizes.points[windows.bodies[windows.present]]
@@ -122,8 +124,11 @@ class Packer:
 
 class PointPacker(Packer):
     def __init__(self, tracks: Tracks) -> None:
-        super().__init__(tracks)
-        orders = [order for dataset in tracks.datasets for orders in dataset.point_orders for order in orders]
+        # Points move alike about any centre, and the hulls of all views would take minutes.
+        super().__init__(tracks, centred=not tracks.partial)
+        orders: list = [slice(None)] * len(tracks.mesh)
+        if not tracks.partial:
+            orders = [order for dataset in tracks.datasets for orders in dataset.point_orders for order in orders]
         shapes = [
             (size * tracks.meshes[mesh].vertices[order] - centre).astype(np.float32)
             for mesh, size, order, centre in zip(tracks.mesh, tracks.size, orders, self._centres, strict=True)
@@ -141,7 +146,8 @@ class SolidPacker(Packer):
         super().__init__(tracks)
         if tracks.frame_rate != FRAME_RATE:
             raise InputError(f"the compact network is built for {FRAME_RATE:g} Hz. Record scenes at that rate.")
-        anchors = [mesh.vertices[point_order(mesh.vertices)[:ANCHORS]] for mesh in tracks.meshes]
+        points = (mesh.vertices for mesh in tracks.meshes)
+        anchors = [(each if tracks.partial else each[point_order(each)])[:ANCHORS] for each in points]
         self._dimensions = Dimensions.of(tracks.solids, anchors)
         if self._dimensions.volume.min() <= 0:
             raise InputError("one of the meshes has no volume, and the compact network needs one.")

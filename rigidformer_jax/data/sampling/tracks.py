@@ -1,5 +1,6 @@
 """What samplers and packers share: all bodies of many recordings in flat lists, so that a batch is a few gathers."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -8,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.errors import InputError
-from rigidformer_jax.geometry.solid import solid_of_mesh
+from rigidformer_jax.geometry.solid import Solid, solid_of_mesh
 from rigidformer_jax.world.segments import starts
 
 
@@ -42,8 +43,9 @@ class Sampler(Protocol):
 class Tracks:
     """Scenes are numbered dataset after dataset, and bodies scene after scene."""
 
-    def __init__(self, datasets: Sequence[Dataset]) -> None:
-        self.datasets = datasets
+    def __init__(self, datasets: Sequence[Dataset], *, partial: bool = False) -> None:
+        """With `partial`, the meshes are the points of partial views, which are in farthest-point order already."""
+        self.datasets, self.partial = datasets, partial
         self.recordings = recordings = [recording for dataset in datasets for recording in dataset.recordings]
         self.frames = np.array([recording.num_frames for recording in recordings])
         self.frame_rate = datasets[0].frame_rate
@@ -57,11 +59,17 @@ class Tracks:
         of_body = [each.meshes[shape] for each in datasets for r in each.recordings for shape in r.shape]
         numbers = {mesh: number for number, mesh in enumerate(dict.fromkeys(of_body))}
         self.meshes, self.mesh = list(numbers), np.array([numbers[mesh] for mesh in of_body])
-        self.solids = [solid_of_mesh(mesh) for mesh in self.meshes]
-        self.radius = np.array([solid.radius for solid in self.solids], np.float32)[self.mesh] * self.size
         self._positions = np.concatenate([each.positions.swapaxes(0, 1).reshape(-1, 3) for each in recordings])
         self._quaternions = np.concatenate([each.quaternions.swapaxes(0, 1).reshape(-1, 4) for each in recordings])
         self._first_pose = starts(np.repeat(self.frames, self.bodies))
+
+    @functools.cached_property
+    def solids(self) -> list[Solid]:
+        return [solid_of_mesh(mesh) for mesh in self.meshes]
+
+    @functools.cached_property
+    def radius(self) -> Float[np.ndarray, " bodies"]:
+        return np.array([solid.radius for solid in self.solids], np.float32)[self.mesh] * self.size
 
     def check_length(self, frames: int) -> None:
         if self.frames.min() < frames:

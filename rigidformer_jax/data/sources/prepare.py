@@ -11,6 +11,7 @@ from rigidformer_jax.data.dataset import available_splits
 from rigidformer_jax.data.manifest import Origin
 from rigidformer_jax.data.sources.hub import UnavailableError, download_dataset
 from rigidformer_jax.data.splits import SEEDS, effective_limit
+from rigidformer_jax.data.views.stored import author_files
 from rigidformer_jax.data.workers import parallel_map
 from rigidformer_jax.data.writer import writing
 from rigidformer_jax.engines import kubasic, varied
@@ -85,6 +86,8 @@ def simulate_dataset(
         if source == "simulated":
             for shape, obj in objs.items():
                 writer.add_file(kubasic.path_in_dataset(shape), obj)
+            for relative, content in author_files(name, Path(str(meshes))).items():
+                writer.add_file(relative, content)
 
         seeds = [seed for split_seeds in SEEDS.values() for seed in split_seeds[:limit]]
         notify(f"Simulating {len(seeds)} scenes of {name} ({origin}) into {out}.")

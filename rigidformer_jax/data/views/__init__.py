@@ -1,0 +1,1 @@
+"""Partial views: what one depth camera sees of a dataset's scenes."""
