@@ -25,6 +25,9 @@ def get_config() -> ConfigDict:
     data.dir = ""  # by default a folder in the user's cache
     data.source = "hub"  # or "procedural": how to get a dataset that is not there yet
     data.limit = 0  # the most scenes of each split; 0 for all
+    data.view = "full"  # or "seen" or "completed": the bodies are what one depth camera sees, or that completed
+    data.views_per_scene = 4  # for those two. They are cast before the first update.
+    data.completion = "completion"  # the weights that complete: a file, a run folder or a name
 
     config.windows = windows = ConfigDict()
     windows.sampler = "impacts"

@@ -21,7 +21,7 @@ FILES = {
     name: _FOLDER / f"{name}.py"
     for name in (
         *("movi_a_fast", "movi_b_fast", "movi_sphere_fast", "small", "small_finetune"),
-        *("movi_a", "movi_b", "movi_sphere", "tiny", "compact", "quickstart"),
+        *("movi_a", "movi_b", "movi_sphere", "tiny", "compact", "quickstart", "completion"),
     )
 }
 PRESETS: dict[str, Callable[[], ConfigDict]] = {

@@ -21,7 +21,7 @@ from rigidformer_jax.data.dataset import available_splits
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.presets import FILES, PRESETS, from_file
 from rigidformer_jax.training.recipe import SECTION_CHOICES, chosen, flat, is_custom, keys_of
-from rigidformer_jax.training.run_folder import read_record
+from rigidformer_jax.training.run_folder import VIEW_DEFAULTS, read_record
 
 Values = dict[str, Any]  # by dotted key
 
@@ -112,7 +112,7 @@ def _from_file(path: Path, flags: Mapping[str, str]) -> tuple[Values, set[str]]:
     is_json = path.suffix.lower() == ".json"
     given = _from_json(path, flags) if is_json else _from_python(path)
     with naming(path):
-        like, given = _template(given), _model_defaults(given) | given
+        like, given = _template(given), VIEW_DEFAULTS | _model_defaults(given) | given
         # A misspelt key would otherwise be a new one that nothing reads.
         if extra := sorted(given.keys() - like.keys()):
             raise _unknown(extra[0], list(like))

@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
     outcome = train(
         config,
         workdir,
-        load=lambda _: starting_weights(config),
+        load=lambda name: starting_weights(config) if name == config.init_from else load(name),
         stop_after=args.stop_after,
         resume=args.resume,
         config_file=config_file,

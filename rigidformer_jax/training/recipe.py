@@ -9,7 +9,7 @@ import inspect
 import math
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
@@ -17,25 +17,43 @@ from ml_collections import ConfigDict
 from rigidformer_jax.backend import resolve
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.data.sampling.packing import PACKERS, Packer
+from rigidformer_jax.data.sampling.partial import PartialSampler, ViewBank
 from rigidformer_jax.data.sampling.samplers import ImpactSampler, ImpactSettings, UniformSampler, UniformSettings
+from rigidformer_jax.data.sampling.surfaces import SURFACE_POINTS, SurfaceSampler, SurfaceSettings
 from rigidformer_jax.data.sampling.tracks import Sampler, Tracks
 from rigidformer_jax.errors import InputError, import_named
-from rigidformer_jax.networks.model import NETWORKS, network_class, read_settings
+from rigidformer_jax.networks.completion.complete import completion_network
+from rigidformer_jax.networks.completion.network import Completion
+from rigidformer_jax.networks.model import NETWORKS, VIEWS, Model, network_class, read_settings
 from rigidformer_jax.networks.network import Network
 from rigidformer_jax.networks.rigidformer.network import RigidFormer
 from rigidformer_jax.scene.environment import FRAME_RATE
 from rigidformer_jax.training.optimizer import AdamWRecipe, MuonRecipe, Optimizer, Scaled, Standard
+from rigidformer_jax.training.run_folder import VIEW_DEFAULTS
 from rigidformer_jax.training.run_writer import RunSettings
-from rigidformer_jax.training.update import CustomLoss, Trainer, distance_losses, huber_losses
+from rigidformer_jax.training.update import (
+    CompletionTrainer,
+    CustomLoss,
+    Trainer,
+    chamfer_losses,
+    distance_losses,
+    huber_losses,
+)
 
 CHOICES: Mapping[str, Mapping[str, Any]] = {
     "model.kind": NETWORKS,
     "parametrisation": {"standard": Standard, "scaled": Scaled},
-    "windows.sampler": {"uniform": (UniformSettings, UniformSampler), "impacts": (ImpactSettings, ImpactSampler)},
+    "windows.sampler": {
+        "uniform": (UniformSettings, UniformSampler),
+        "impacts": (ImpactSettings, ImpactSampler),
+        "surfaces": (SurfaceSettings, SurfaceSampler),
+    },
+    "data.view": VIEWS,
     "loss": {
         "huber": huber_losses,
         "distance": distance_losses,
         "distance_and_square": functools.partial(distance_losses, squared=0.5),
+        "chamfer": chamfer_losses,
     },
     "optimizer.factory": {"adamw": AdamWRecipe, "muon": MuonRecipe},
 }
@@ -47,7 +65,7 @@ _ARGUMENTS = {"loss": ("model", "world", "states"), "optimizer.factory": ("sched
 SECTION_CHOICES = ("model.kind", "windows.sampler", "optimizer.factory")
 _COMMON_KEYS = (
     *("name", "seed", "init_from", *CHOICES),
-    *(f"data.{name}" for name in ("name", "dir", "source", "limit")),
+    *(f"data.{name}" for name in ("name", "dir", "source", "limit", "views_per_scene", "completion")),
     *(f"training.{name}" for name in ("batch_size", "epochs", "updates_per_epoch", "teacher_forcing")),
     *(f"training.{name}" for name in ("freeze_statistics", "precision", "dropout", "ema_decay", "capacities")),
 )
@@ -58,7 +76,10 @@ _RANGES = {
     "seed": (0, 2**31 - 1),
     "windows.frames": (3, math.inf),
     **{f"windows.{name}_probability": _FRACTION for name in ("rotation", "permutation")},
-    **{f"windows.{name}_share": _FRACTION for name in ("disturbed", "late", "rolled")},
+    **{f"windows.{name}_share": _FRACTION for name in ("disturbed", "late", "rolled", "flawed")},
+    "windows.scale_spread": (0, 0.9),
+    "windows.surface_points": (1, SURFACE_POINTS),
+    "data.views_per_scene": (1, 1024),
     "training.batch_size": (1, 2**20),
     **{f"run.{name}": (1, math.inf) for name in ("log_every", "checkpoint_every", "keep_checkpoints")},
     "training.epochs": (1, 2**31),
@@ -77,6 +98,8 @@ _RELEASED_ONLY = {
     "training.freeze_statistics": False,
     "optimizer.fusion_multiplier": 1,
 }
+# What the completion network is trained with, and no other.
+_COMPLETION_ONLY = {"windows.sampler": "surfaces", "loss": "chamfer"}
 
 
 def flat(config: ConfigDict) -> dict[str, Any]:
@@ -166,6 +189,7 @@ def check_config(config: ConfigDict) -> None:
     for key, neutral in _RELEASED_ONLY.items():
         if not issubclass(kind, RigidFormer) and values.get(key, neutral) != neutral:
             raise InputError(f"{key} is {values[key]}, but a {config.model.kind} network takes only {neutral}.")
+    _check_views(values, completes=issubclass(kind, Completion))
     if not config.training.teacher_forcing and config.windows.frames == 3:
         raise InputError("training.teacher_forcing=False needs windows of several steps: 4 or more windows.frames.")
     if is_custom("loss", config.loss) and not config.training.teacher_forcing:
@@ -176,6 +200,21 @@ def check_config(config: ConfigDict) -> None:
         _custom_function(config, key)
     resolve(config.training.precision)
     chosen("windows.sampler", config.windows.sampler)[0](**_section(config, "windows.sampler"))
+
+
+def _check_views(values: Mapping[str, Any], *, completes: bool) -> None:
+    for key, own in _COMPLETION_ONLY.items():
+        if completes != (values[key] == own):
+            raise InputError(f"{key} is {values[key]}, but {own} and the completion network go only with each other.")
+    unused = {"data.view": "full", "training.teacher_forcing": True} if completes else {}
+    if values["data.view"] != "completed":
+        unused["data.completion"] = VIEW_DEFAULTS["data.completion"]
+    if values["data.view"] == "full" and not completes:
+        unused["data.views_per_scene"] = VIEW_DEFAULTS["data.views_per_scene"]
+    for key, neutral in unused.items():
+        if values[key] != neutral:
+            run = "of the completion network" if completes else f"whose data.view is {values['data.view']}"
+            raise InputError(f"{key} is {values[key]}, but a run {run} has no use for that.")
 
 
 def check_ranges(values: Mapping[str, Any]) -> None:
@@ -203,7 +242,7 @@ def make_trainer(config: ConfigDict, *, updates_per_epoch: int, frame_rate: floa
     length = {"epochs": training.epochs, "updates_per_epoch": updates_per_epoch}
     settings = _section(config, "optimizer.factory") | length
     own = _custom_function(config, "loss")
-    return Trainer(
+    return (CompletionTrainer if issubclass(kind, Completion) else Trainer)(
         kind=kind,
         network_config=network_config,
         losses=CustomLoss(own, tuple(config.windows.strides), frame_rate) if own else chosen("loss", config.loss),
@@ -218,7 +257,21 @@ def make_trainer(config: ConfigDict, *, updates_per_epoch: int, frame_rate: floa
     )
 
 
-def make_batches(config: ConfigDict, datasets: Sequence[Dataset]) -> tuple[Sampler, Packer]:
-    tracks, (settings, sampler) = Tracks(datasets), chosen("windows.sampler", config.windows.sampler)
-    windows, packer = settings(**_section(config, "windows.sampler")), PACKERS[_network(config)[0].shapes_type]
-    return sampler(tracks, windows, batch_size=config.training.batch_size, seed=config.seed), packer(tracks)
+def make_batches(
+    config: ConfigDict, datasets: Sequence[Dataset], completion: Model | None = None
+) -> tuple[Sampler, Packer]:
+    """`completion` has the weights that `data.completion` names."""
+    (settings, sampler), (kind, sizes) = chosen("windows.sampler", config.windows.sampler), _network(config)
+    windows, data = settings(**_section(config, "windows.sampler")), config.data
+    draws = {"batch_size": config.training.batch_size, "seed": config.seed}
+    if issubclass(kind, Completion):
+        both = sampler(datasets, windows, input_points=sizes.input_points, views=data.views_per_scene, **draws)
+        return both, cast(Packer, both)
+    tracks, packer = Tracks(datasets), PACKERS[kind.shapes_type]
+    whole = sampler(tracks, windows, **draws)  # It refuses bad settings before any view is cast.
+    if data.view == "full":
+        return whole, packer(tracks)
+    network = completion_network(completion) if data.view == "completed" else None
+    bank = ViewBank(datasets, network, count=data.views_per_scene, seed=config.seed)
+    tracks = Tracks(bank.datasets)
+    return PartialSampler(sampler(tracks, windows, **draws), tracks, bank), packer(bank.tracks)

@@ -13,8 +13,12 @@ from ml_collections import ConfigDict
 
 from rigidformer_jax.data.dataset import Dataset, available_splits, open_dataset
 from rigidformer_jax.data.sources.prepare import find_or_fetch
-from rigidformer_jax.errors import InputError
+from rigidformer_jax.errors import InputError, naming
+from rigidformer_jax.evaluation.chamfer import chamfer_distances
 from rigidformer_jax.evaluation.scores import check_scenes, selection_score
+from rigidformer_jax.evaluation.summary import about_weights
+from rigidformer_jax.networks.completion.complete import completion_network
+from rigidformer_jax.networks.completion.network import Completion
 from rigidformer_jax.networks.model import Model
 from rigidformer_jax.networks.network import HostRngs, Tensors
 from rigidformer_jax.training.devices import Devices, OutOfMemory, is_primary, together
@@ -45,7 +49,7 @@ def train(
     """Trains to the recipe's end, or until the run has done `stop_after` updates.
 
     Args:
-        load: reads `config.init_from`, whose widths must be the config's.
+        load: reads `config.init_from`, whose widths must be the config's, and `config.data.completion`.
         resume: a run to continue, unless `workdir` has checkpoints of its own. It is only read.
         config_file: the Python file that gave `config`. The run keeps a copy.
     """
@@ -64,13 +68,20 @@ def train(
             for each in (folder, source):
                 each.check({"config": config.to_dict(), "code": custom_code(config)})
             initial = load(config.init_from) if config.init_from and not done else None
+            view, completion = config.data.view, None
+            if view == "completed":
+                completion = load(config.data.completion)
+                with naming("data.completion"):
+                    completion_network(completion)
             training, validation = _datasets(config)
             description = _description(config, training, validation)
+            if completion:
+                description["dataset"]["completion"] = about_weights(completion)["sha256"]
             for each in (folder, source):
                 each.check(description)
             if started_from := initial.source if initial else done and source.description().get("started_from"):
                 description["started_from"] = started_from
-            sampler, packer = make_batches(config, training)
+            sampler, packer = make_batches(config, training, completion)
             per_epoch = config.training.updates_per_epoch or sampler.updates_per_epoch
             if not done:
                 check_warmup(config, updates_per_epoch=per_epoch)
@@ -84,24 +95,27 @@ def train(
         trainer = make_trainer(config, updates_per_epoch=per_epoch, frame_rate=training[0].frame_rate)
         devices = Devices(trainer)
 
+        completes = issubclass(trainer.kind, Completion)
         every = settings.validate_every_epochs * per_epoch if validation else 0
 
         def model_of(weights: Tensors) -> Model:
             network = trainer.kind.of(trainer.network_config, weights)
             # At `high`, the compiler's search for kernels would take longer than all of a short run's validations.
-            return Model(network, config.windows.strides, training[0].frame_rate, "training", "highest")
+            return Model(network, config.windows.get("strides", ()), training[0].frame_rate, "training", "highest")
 
         def validate_at(update: int) -> bool:
             return every > 0 and (update % every == 0 or update == total)
 
         def validate(ema: Tensors) -> float:
             averaged = model_of(ema)
-            return statistics.fmean(selection_score(averaged, dataset) for dataset in validation)
+            if completes:
+                return statistics.fmean(sum(chamfer_distances(averaged, dataset)) for dataset in validation)
+            return statistics.fmean(selection_score(averaged, dataset, view, completion) for dataset in validation)
 
         try:
             with together():
-                for dataset in validation if every else ():
-                    check_scenes(model_of(trainer.state_shapes.ema), dataset)
+                for dataset in validation if every and not completes else ():
+                    check_scenes(model_of(trainer.state_shapes.ema), dataset, view, completion)
                 restored = _restored(trainer, source, done) if done else None
                 display = stack.enter_context(Display(config, _scope(training), updates, devices=devices.count))
                 capacities = plan_capacities(sampler, packer, devices=devices.count, most=config.training.capacities)
@@ -112,7 +126,9 @@ def train(
                 writer = None
                 if is_primary():
                     folder.begin(description, source, config_file)
-                    writer = RunWriter(folder, settings, updates=done)
+                    writer = RunWriter(
+                        folder, settings, updates=done, score="chamfer" if completes else "position_rmse"
+                    )
             with together():
                 loop = Loop(devices, prefetcher, writer, settings.checkpoint_every, validate_at, validate, display.show)
                 return loop.run(state)

@@ -23,7 +23,12 @@ FORMAT_VERSION = 1
 RECORD = "config.json"
 _LOCK = ".lock"
 # These say where things are and how often they are written. They do not change what is learned.
-_NOT_RECIPE = ("config.name", "config.run.", "config.data.dir", "config.data.source", "config.data.limit", "scope")
+_NOT_RECIPE = (
+    *("config.name", "config.run.", "scope"),
+    *(f"config.data.{key}" for key in ("dir", "source", "limit", "completion")),
+)
+# A record or a config file may lack these.
+VIEW_DEFAULTS = {"data.view": "full", "data.views_per_scene": 4, "data.completion": "completion"}
 # In version 0.1.0 the network's kind decided these, and so its records lack them.
 _IMPLIED: dict[str, dict[str, Any]] = {
     "released": {"loss": "huber", "windows.sampler": "uniform", "optimizer.factory": "adamw"},
@@ -45,6 +50,7 @@ def read_record(path: Path) -> dict[str, Any]:
         if not record.keys() >= {"config", "model", "dataset", "scope", "frame_rate"}:
             raise KeyError
         record = record if "loss" in record["config"] else _upgraded(record)
+        record["config"]["data"] = unflatten_dict(VIEW_DEFAULTS, sep=".")["data"] | record["config"]["data"]
         if record["model"]["kind"] == RigidFormer.kind:
             for section in (record["model"], record["config"]["model"]):
                 section.setdefault("depth", LAYERS)
@@ -160,15 +166,18 @@ def read_model(
         raise Damaged(f"{error} `export --checkpoint {whole}` reads the run's newest whole checkpoint.") from None
     config = description["config"]
     source = f"{weights} weights after {update:,} updates on {description['scope']}"
+    if config["data"]["view"] != "full":
+        source += f", in {config['data']['view']} views"
     if custom := [name for name in (config["loss"], config["optimizer"]["factory"]) if ":" in name]:
         source += f", with {' and '.join(custom)}"
     start = description.get("started_from") or config.get("init_from")
     source = f"{source}, starting from {start}" if start else source
     return Model(
         kind.of(network_config, jax.device_put(tensors)),
-        strides=tuple(config["windows"]["strides"]),
+        strides=tuple(config["windows"].get("strides", ())),
         frame_rate=description["frame_rate"],
         source=source,
+        view=config["data"]["view"],
         checksum=Checksum(source, 0, crc32(tensors, 0)),
     )
 

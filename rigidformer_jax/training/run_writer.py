@@ -34,8 +34,8 @@ class RunSettings:
 class RunWriter:
     """Only one process of a run has one."""
 
-    def __init__(self, folder: RunFolder, settings: RunSettings, *, updates: int) -> None:
-        self._folder, self._settings = folder, settings
+    def __init__(self, folder: RunFolder, settings: RunSettings, *, updates: int, score: str = "position_rmse") -> None:
+        self._folder, self._settings, self._score = folder, settings, f"validation_{score}"
         self._log = MetricsLog(folder.path, updates=updates)
         self._thread = ThreadPoolExecutor(1)
         self._saving: list[Future] = []
@@ -59,7 +59,7 @@ class RunWriter:
             self._since = now
 
     def log_validation(self, update: int, score: float, raw: Tensors, ema: Tensors) -> None:
-        self._guarded(lambda: self._log.write(update, {"validation_position_rmse": score}))
+        self._guarded(lambda: self._log.write(update, {self._score: score}))
         best = self._folder.best
 
         def write() -> None:

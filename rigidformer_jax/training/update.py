@@ -15,8 +15,10 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from rigidformer_jax.backend import Precision
 from rigidformer_jax.data.sampling.packing import PackedWindows
+from rigidformer_jax.data.sampling.surfaces import SurfaceBatch
 from rigidformer_jax.dynamics.advance import Step, advance, unroll
 from rigidformer_jax.errors import InputError
+from rigidformer_jax.networks.completion.network import Completion, chamfer_terms
 from rigidformer_jax.networks.model import Model
 from rigidformer_jax.networks.network import Mode, Network, Tensors
 from rigidformer_jax.scene.checks import ANCHORS
@@ -25,6 +27,8 @@ from rigidformer_jax.world.packed import PackedState, PackedWorld
 from rigidformer_jax.world.world import MadeFor, State, World
 
 Metrics = dict[str, Float[Array, ""]]
+# From all weights to the losses, and the network whose statistics have moved on.
+Objective = Callable[[Tensors, Mode], tuple[Metrics, Network]]
 
 _SMOOTHING = 0.002
 
@@ -54,6 +58,14 @@ def distance_losses(step: Step, truth: PackedState, world: PackedWorld, mode: Mo
     """
     square = jnp.sum(((step.free - world.anchor_steps(truth)) / (0.01 * world.stride)) ** 2, axis=-1)
     return {"loss": _anchor_mean(jnp.sqrt(square + _SMOOTHING**2) - _SMOOTHING + squared * square, world, mode)}
+
+
+def chamfer_losses(predicted: Float[Array, "B m 3"], batch: SurfaceBatch, mode: Mode) -> Metrics:
+    """The completion network's: the mean distances to the true surface and from it, in metres, and their sum."""
+    real = batch.real[:, 0]
+    terms = chamfer_terms(predicted, batch.pose(batch.on_mesh))
+    there, back = (jnp.where(real, term, 0).sum() / mode.sum_over_devices(real.sum()) for term in terms)
+    return {"to_surface": there, "from_surface": back, "loss": there + back}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +103,7 @@ class TrainState(NamedTuple):
 class Trainer:
     kind: type[Network]
     network_config: Any
-    losses: Callable[[Step, PackedState, PackedWorld, Mode], Metrics] | CustomLoss
+    losses: Callable[..., Metrics]
     optimizer: Optimizer
     parametrisation: Standard
     teacher_forcing: bool
@@ -122,31 +134,38 @@ class Trainer:
         self, state: TrainState, windows: PackedWindows, axis: str | None = None
     ) -> tuple[Tensors, Metrics, Tensors]:
         """The global batch's gradients and losses, and the weights with their statistics moved on."""
-        world, states = windows.unpack()
-        inputs, truth = states.at(slice(-1)), states.at(slice(1, None))
+        losses_at = self._objective(state.weights, windows)
         device = 0 if axis is None else jax.lax.axis_index(axis)
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.seed), state.updates), device)
         seed = jax.random.bits(key, (2,), jnp.uint32)
-        if not self.teacher_forcing:
-            inputs = self._rolled_out(state.weights, world, inputs)
 
         def objective(parameters: Tensors) -> tuple[Array, tuple[Metrics, Tensors]]:
             mode = Mode(self.precision, not self.freeze_statistics, axis, self.dropout_rate, seed)
-            network = self.kind.of(self.network_config, state.weights | parameters)
-            step = advance(network, world, network.context(world.layout, world.shapes, mode), inputs, mode)
-            chex.assert_trees_all_equal_shapes(step.state, truth)
-            if isinstance(self.losses, CustomLoss):
-                # Of the step above, only the running statistics are kept, and the compiler drops the rest.
-                losses = self.losses(self.kind.of(self.network_config, state.weights | parameters), world, states, mode)
-            else:
-                step = step if self.teacher_forcing else _with_earlier_gradients(step, world)
-                losses = self.losses(step, truth, world, mode)
+            losses, network = losses_at(state.weights | parameters, mode)
             return losses["loss"], (losses, network.tensors(nnx.BatchStat))
 
         gradients, (losses, statistics) = jax.grad(objective, has_aux=True)(self._parameters(state.weights))
         if axis is not None:
             gradients, losses = jax.lax.psum((gradients, losses), axis)
         return gradients, losses, state.weights | statistics
+
+    def _objective(self, start: Tensors, windows: Any) -> Objective:
+        world, states = windows.unpack()
+        inputs, truth = states.at(slice(-1)), states.at(slice(1, None))
+        if not self.teacher_forcing:
+            inputs = self._rolled_out(start, world, inputs)
+
+        def losses_at(weights: Tensors, mode: Mode) -> tuple[Metrics, Network]:
+            network = self.kind.of(self.network_config, weights)
+            step = advance(network, world, network.context(world.layout, world.shapes, mode), inputs, mode)
+            chex.assert_trees_all_equal_shapes(step.state, truth)
+            if isinstance(self.losses, CustomLoss):
+                # Of the step above, only the running statistics are kept, and the compiler drops the rest.
+                return self.losses(self.kind.of(self.network_config, weights), world, states, mode), network
+            step = step if self.teacher_forcing else _with_earlier_gradients(step, world)
+            return self.losses(step, truth, world, mode), network
+
+        return losses_at
 
     def _rolled_out(self, weights: Tensors, world: PackedWorld, states: PackedState) -> PackedState:
         """The first of these states, and the network's own in place of the others."""
@@ -174,6 +193,15 @@ class Trainer:
         kept = jax.tree.map(lambda new, old: jnp.where(healthy, new, old), moved, state)
         metrics = losses | {"gradient_norm": norm, "learning_rate": recipe.learning_rate_at(state.updates)}
         return kept._replace(healthy=healthy), metrics
+
+
+class CompletionTrainer(Trainer):
+    def _objective(self, start: Tensors, windows: SurfaceBatch) -> Objective:
+        def losses_at(weights: Tensors, mode: Mode) -> tuple[Metrics, Network]:
+            network = cast(Completion, self.kind.of(self.network_config, weights))
+            return self.losses(network.surface(*windows[:3], mode), windows, mode), network
+
+        return losses_at
 
 
 def _scaled(tensors: Tensors, factors: Mapping[str, ArrayLike]) -> Tensors:

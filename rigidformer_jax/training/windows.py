@@ -54,7 +54,7 @@ def windows(
         raise InputError(f"windows takes a model and then what open_dataset returns, not a {type(dataset).__name__}.")
     strides, network = tuple(model.strides if strides is None else strides), model.network
     with naming(dataset.title):
-        for stride in strides:
+        for stride in strides or model.strides or (1,):
             model.check_timing(stride, dataset.frame_rate)
         # The frame before a window gives the first state's velocities.
         settings = UniformSettings(frames + 1, strides, (1.0,) * len(strides), 0, float(augment), 0.0)
