@@ -35,6 +35,14 @@ class Author:
         model.load_state_dict({key: torch.tensor(tensor) for key, tensor in state.items()}, strict=True)
         return model.to(device).eval()
 
+    def completion_modules(self) -> tuple[types.ModuleType, types.ModuleType]:
+        """Those of the partial views and of the completion network."""
+        try:
+            views, completion = (importlib.import_module(f"src.data.{x}") for x in ("partial_view", "shape_completion"))
+        except (ImportError, SyntaxError) as error:
+            raise InputError(f"{self.root}: the author's completion code cannot be imported ({error}).") from None
+        return views, completion
+
     def recipe(self) -> dict[str, Any]:
         """The checkout's own MOVi-A config."""
         return require("yaml", extra="parity").safe_load((self.root / RECIPE).read_text())
@@ -116,6 +124,7 @@ def _stand_ins(root: Path) -> dict[str, dict[str, Any]]:
     no_augmentation = mock.Mock(side_effect=lambda batch, split: batch)
     return {
         "src": {"__path__": [str(root / "src")]},
+        "src.data": {"__path__": [str(root / "src" / "data")]},
         "flash_attn": {"flash_attn_func": _attention},
         "src.data.multi_dataloader": {"create_multi_dataloaders": None},
         "src.data.gpu_augmentation": {"GPUAugmentation": mock.Mock(return_value=no_augmentation)},

@@ -11,10 +11,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from porting.completion import completion_entries, completion_of, completion_state, is_completion
 from porting.keys import network_of, state_of, unused_state
 from porting.settings import author_config, read_config, read_view
 from rigidformer_jax.errors import InputError, naming, require
 from rigidformer_jax.files import PathLike, atomic, sha256
+from rigidformer_jax.networks.completion.network import Completion
 from rigidformer_jax.networks.model import Model
 from rigidformer_jax.networks.rigidformer.config import LAYERS
 from rigidformer_jax.networks.rigidformer.network import RigidFormer
@@ -39,6 +41,8 @@ class TorchCheckpoint(NamedTuple):
 
 def as_checkpoint(model: Model) -> TorchCheckpoint:
     network = model.network
+    if type(network) is Completion:
+        return TorchCheckpoint(model, completion_entries(network.config), completion_state(network))
     if not isinstance(network, RigidFormer):
         raise InputError(f"this is a {network.kind} network, and only the released one exists in the author's code.")
     if network.is_custom():
@@ -51,19 +55,23 @@ def as_checkpoint(model: Model) -> TorchCheckpoint:
 def write_checkpoint(checkpoint: TorchCheckpoint, path: PathLike) -> None:
     """Writes a new file in the form of the released ones."""
     torch = require("torch", extra="porting")
-    content = {
-        "model_state_dict": {key: torch.from_numpy(np.array(x, order="C")) for key, x in checkpoint.state.items()},
-        "config": checkpoint.config,
-        _OURS: {"frame_rate": float(checkpoint.model.frame_rate), "source": checkpoint.model.source},
-    }
+    state = {key: torch.from_numpy(np.array(x, order="C")) for key, x in checkpoint.state.items()}
+    content = {"model_state_dict": state, "config": checkpoint.config}
+    if isinstance(checkpoint.model.network, Completion):
+        content = {"state_dict": state, **checkpoint.config}
+    content[_OURS] = {"frame_rate": float(checkpoint.model.frame_rate), "source": checkpoint.model.source}
     with atomic(path) as scratch, scratch.open("wb") as file:
         torch.save(content, file)
 
 
 def read_checkpoint(path: PathLike, weights: Choice = None) -> TorchCheckpoint:
-    """Reads a released, averaged, training or exported file. `weights` chooses from one that holds both kinds."""
+    """Reads a released, averaged, training, exported or completion file. `weights` chooses from one with both."""
     with naming(path):
         content = _unpickle(path)
+        if is_completion(content):
+            state = _arrays(_choose({"model_state_dict": content["state_dict"]}, weights, path)[0], {})
+            origin = _origin(content, f"the torch checkpoint with SHA-256 {sha256(path)}")
+            return TorchCheckpoint(Model(completion_of(content, state), (), *origin), content, state)
         if not isinstance(content, Mapping) or not isinstance(content.get("model_state_dict"), Mapping):
             raise InputError("not a checkpoint of RigidFormer: it has no model_state_dict." + _export_first(path))
         if not isinstance(content.get("config"), Mapping):

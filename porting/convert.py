@@ -40,7 +40,7 @@ def _to_torch(model: Model, source: PathLike, target: Path) -> None:
     with naming(source):
         checkpoint = as_checkpoint(model)
     write_checkpoint(checkpoint, target)
-    if model.frame_rate != FRAME_RATE:
+    if model.strides and model.frame_rate != FRAME_RATE:
         logging.getLogger(__name__).warning(
             "warning: these weights are for %g Hz. %s records that, but the author's code does not check it.",
             model.frame_rate,

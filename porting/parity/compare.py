@@ -10,15 +10,17 @@ import jax
 
 from porting.author import author_code
 from porting.checkpoint import SUFFIXES, TorchCheckpoint, as_checkpoint, read_checkpoint
+from porting.parity.completion import completion_rows
 from porting.parity.ours import run_ours
-from porting.parity.results import Rounding, judge, nudged
+from porting.parity.results import Rounding, Row, judge, nudged
 from porting.parity.scenes import Fields, author_fields, made_scenes
 from porting.parity.theirs import run_theirs
 from porting.synthetic import SIZES, synthetic_checkpoint
 from rigidformer_jax import api
 from rigidformer_jax.data.sources.hub import fetch_weights
-from rigidformer_jax.errors import naming
+from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.files import PathLike, sha256
+from rigidformer_jax.networks.completion.network import Completion
 from rigidformer_jax.networks.model import Model
 from rigidformer_jax.networks.rigidformer.network import RigidFormer
 from rigidformer_jax.scene.batch import as_batch
@@ -37,6 +39,10 @@ def compare(
     with author_code(checkout) as author:
         checkpoint = synthetic_checkpoint(SIZES[size]) if weights is None else _checkpoint(weights)
         model, config, state = checkpoint
+        if isinstance(model.network, Completion):
+            if scene is not None:
+                raise InputError("a completion network is compared on built-in views, and takes no --scene.")
+            return _report(model, completion_rows(author, checkpoint), author.sources())
         fields = _fields(model, scene)
         ours, *choices = run_ours(cast(RigidFormer, model.network), fields)
         theirs, referees = run_theirs(author, config, state, fields, *choices)
@@ -45,20 +51,30 @@ def compare(
         sources = author.sources()
     rounding = Rounding.of(state, theirs, runs) if runs else Rounding()
     rows = judge(theirs, ours, runs, rounding)
-    failed = any(row.verdict == "mismatch" for row in rows) or any(r.mismatches for r in referees.values())
-    return {
-        "format_version": FORMAT_VERSION,
-        "passed": not failed,
-        "weights": model.source,
-        "widths": dataclasses.asdict(model.network.config),
+    report = _report(model, rows, sources)
+    return report | {
+        "passed": report["passed"] and not any(referee.mismatches for referee in referees.values()),
         "scenes": "built in" if scene is None else f"the file with SHA-256 {sha256(scene)}",
         "tolerances": "measured" if runs else "fixed",
-        "rows": [_plain(dataclasses.asdict(row)) | {"verdict": row.verdict} for row in rows],
         "noisy_gradients": rounding.noisy,
         "nearest": {
             section: {"points": referee.points, "ties": referee.ties, "mismatches": referee.mismatches}
             for section, referee in referees.items()
         },
+    }
+
+
+def _report(model: Model, rows: list[Row], sources: dict[str, str]) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "passed": not any(row.verdict == "mismatch" for row in rows),
+        "weights": model.source,
+        "widths": dataclasses.asdict(model.network.config),
+        "scenes": "built in",
+        "tolerances": "fixed",
+        "rows": [_plain(dataclasses.asdict(row)) | {"verdict": row.verdict} for row in rows],
+        "noisy_gradients": (),
+        "nearest": {},
         "sources": sources,
         # A checkout that is run in place is not among the installed packages.
         "versions": {

@@ -1,6 +1,7 @@
 """The commands that write and check weights: `export`, `convert` and `parity`."""
 
 import argparse
+import itertools
 import json
 import time
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ _PARITY_TITLES = {
     "stages": "one step from the true frames",
     "rollout": "rollout",
     "updates": "training updates (relative)",
+    "completion": "the completion network",
 }
 
 
@@ -86,16 +88,16 @@ def run_parity(args: argparse.Namespace) -> int:
 def _print_parity(report: Mapping[str, Any]) -> None:
     for key in ("weights", "scenes", "tolerances"):
         say(f"{key}: {report[key]}")
-    for section, title in _PARITY_TITLES.items():
-        print(f"\n{title:<32}{'size':>10}{'difference':>12}{'tolerance':>12}")
-        for row in (row for row in report["rows"] if row["section"] == section):
+    for section, rows in itertools.groupby(report["rows"], lambda row: row["section"]):
+        print(f"\n{_PARITY_TITLES[section]:<32}{'size':>10}{'difference':>12}{'tolerance':>12}")
+        for row in rows:
             size, difference, tolerance = (
                 "not finite" if row[name] is None else f"{row[name]:.1e}"
                 for name in ("size", "difference", "tolerance")
             )
             print(f"  {row['name']:<30}{size:>10}{difference:>12}{tolerance:>12}  {row['verdict']}")
-        nearest = report["nearest"][section]
-        print("  nearest obstacles of {points} points: {ties} ties, {mismatches} mismatches".format(**nearest))
+        if nearest := report["nearest"].get(section):
+            print("  nearest obstacles of {points} points: {ties} ties, {mismatches} mismatches".format(**nearest))
     if noisy := len(report["noisy_gradients"]):
         print(f"  {noisy} tensors have a gradient that rounding decides, and the report names them")
     print(f"\n{'passed' if report['passed'] else 'FAILED'}")
