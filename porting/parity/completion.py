@@ -57,7 +57,7 @@ def _training_rows(network: Completion, net: Any, code: Any, surfaces: np.ndarra
     viewpoint = np.random.default_rng(1).uniform(0.2, 1.2, (len(seen), 3)).astype(np.float32)
     # In float64, since torch's distances come from a matrix product, which loses half the digits.
     predicted = net(*map(torch.tensor, (seen, real, viewpoint))).double()
-    theirs = sum(code.chamfer(predicted, torch.tensor(surfaces).double())).mean()
+    theirs = torch.add(*code.chamfer(predicted, torch.tensor(surfaces).double())).mean()
     theirs.backward()
 
     def loss(network: Completion) -> jax.Array:

@@ -56,7 +56,8 @@ class EvalCase:
         seen = [pair for pair in zip(self.recordings, observations, strict=True) if len(pair[1].bodies)]
         if not seen:
             raise InputError(f"no body is observed at stride {self.stride}. {NOTHING_SEEN}")
-        recordings, observations = tuple(cut(whole, each.bodies) for whole, each in seen), [each for _, each in seen]
+        recordings = tuple(cut(whole, list(each.bodies)) for whole, each in seen)
+        observations = [each for _, each in seen]
         observations = observations if completion is None else completed(observations, completion)
         return EvalCase(self.stride, self.warmup, recordings, tuple(observations))
 

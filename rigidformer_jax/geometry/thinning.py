@@ -18,7 +18,7 @@ def thin(clouds: Sequence[Float[np.ndarray, "n 3"]]) -> list[Int[np.ndarray, " k
 
     The first is the farthest from the mean. Distances are float32, and a tie goes to the lowest index.
     """
-    orders = {}
+    orders: dict[int, np.ndarray] = {}
     for indices, points, real in padded_batches(clouds, MOST_CANDIDATES):
         counts = np.minimum(real.sum(axis=1), MOST_POINTS)
         found = np.asarray(_orders(points, real, counts.max()))

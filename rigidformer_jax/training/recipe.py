@@ -40,7 +40,7 @@ from rigidformer_jax.training.update import (
     huber_losses,
 )
 
-CHOICES: Mapping[str, Mapping[str, Any]] = {
+CHOICES: Mapping[str, Mapping[Any, Any]] = {
     "model.kind": NETWORKS,
     "parametrisation": {"standard": Standard, "scaled": Scaled},
     "windows.sampler": {

@@ -173,12 +173,8 @@ class _ViserScene:
                 receive_shadow=False,
             )
         shade = (colours + (255 - colours) * 0.65 * is_ghost).astype(np.uint8)
-        size = (
-            0.6
-            * self._scale
-            * self._clip.radii[body]
-            / math.sqrt(np.clip(len(vertices), 64, _DENSEST if self._clip.clouds else None))
-        )
+        count = np.clip(len(vertices), 64, _DENSEST if self._clip.clouds else None)
+        size = 0.6 * self._scale * self._clip.radii[body] / math.sqrt(count)
         return self._scene.add_point_cloud(name, vertices, shade, point_size=size, point_shape="circle")
 
 

@@ -34,7 +34,7 @@ class ViewBank:
         observations = [view for own in by_scene for view in own]
         observations = observations if completion is None else completed(observations, completion)
         self.tracks = _tracks_of(observations, like=datasets[0])
-        # By scene and view: the frame, and each body's number in `tracks` or -1. Repeated frames fill up the first.
+        # By scene and view: the frame, and each body's number in `tracks` or -1. Spare views repeat a frame.
         self.frames = np.array([np.resize([view.frame for view in own], count) for own in by_scene])
         most = max(recording.num_bodies for dataset in datasets for recording in dataset.recordings)
         self.bodies, first = np.full((len(by_scene), count, most), -1), iter(self.tracks.first_body)
@@ -45,7 +45,8 @@ class ViewBank:
 
 def _tracks_of(observations: Sequence[Observation], *, like: Dataset) -> Tracks:
     """Each view as a scene of one frame, whose bodies each have a shape of their own."""
-    meshes, scenes = {}, []
+    meshes: dict[str, Mesh] = {}
+    scenes = []
     for view in observations:
         shapes = tuple(str(len(meshes) + body) for body in range(len(view.bodies)))
         meshes |= dict(zip(shapes, map(Mesh, view.points), strict=True))  # type: ignore[arg-type]
@@ -57,12 +58,8 @@ class PartialSampler:
     """Gives each window the view of its scene that is nearest in time. Its bodies are those of the bank's `tracks`."""
 
     def __init__(self, sampler: Sampler, tracks: Tracks, bank: ViewBank) -> None:
-        self._sampler, self._first_body, self._frames, self._bodies = (
-            sampler,
-            tracks.first_body,
-            bank.frames,
-            bank.bodies,
-        )
+        self._sampler, self._first_body = sampler, tracks.first_body
+        self._frames, self._bodies = bank.frames, bank.bodies
         self.batch_size, self.updates_per_epoch = sampler.batch_size, sampler.updates_per_epoch
 
     def draw(self, update: int) -> Windows:

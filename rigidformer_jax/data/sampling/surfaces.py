@@ -61,7 +61,7 @@ class Records(NamedTuple):
     """Every observed body of some views, as the network reads it."""
 
     seen: Float[np.ndarray, "R n 3"]
-    count: Int[np.ndarray, " R"]
+    counts: Int[np.ndarray, " R"]
     viewpoint: Float[np.ndarray, "R 3"]
     matrix: Float[np.ndarray, "R 3 3"]
     offset: Float[np.ndarray, "R 3"]
@@ -98,7 +98,7 @@ class Records(NamedTuple):
         pose = AffineMap(on_host(scale[..., None] * self.matrix[rows]), on_host(scale * self.offset[rows]))
         return SurfaceBatch(
             on_host(scale[..., None] * self.seen[rows]),
-            on_host(np.arange(self.seen.shape[1]) < self.count[rows, None]),
+            on_host(np.arange(self.seen.shape[1]) < self.counts[rows, None]),
             on_host(self.viewpoint[rows] * scale ** np.array([1, 0, 1], np.float32)),
             pose,
             on_host(runs[self.mesh[rows], first]),
@@ -164,6 +164,7 @@ class SurfaceSampler:
 
     def pack(self, drawn: SurfaceDraw, capacity: Capacity) -> SurfaceBatch:
         spare = capacity.groups * capacity.scenes_per_group - len(drawn.rows)
-        batch = self._records.batch(*(np.pad(x, (0, spare)) for x in drawn), self._settings.surface_points)
+        rows, first, scale = (np.pad(x, (0, spare)) for x in drawn)
+        batch = self._records.batch(rows, first, scale, self._settings.surface_points)
         np.asarray(batch.real)[len(drawn.rows) :] = False
         return batch

@@ -71,7 +71,7 @@ def stored_cameras(dataset: Dataset) -> dict[str, Float[np.ndarray, "3"]]:
     """Where each scene's own camera stands, if the official `camera` column or the author's list says."""
     if dataset.folder is None:
         return {}
-    cameras = {}
+    cameras: dict[str, np.ndarray] = {}
     for relative in Manifest.read(dataset.folder).scene_files(dataset.name, dataset.split):
         if "camera" in pq.read_schema(dataset.folder / relative).names:
             with reading(dataset.folder / relative, ["scene", "camera"]) as table:
@@ -88,9 +88,11 @@ def stored_cameras(dataset: Dataset) -> dict[str, Float[np.ndarray, "3"]]:
 
 def render_meshes(dataset: Dataset) -> dict[str, Mesh]:
     """KuBasic's, for those of a benchmark's shapes that have one in the folder."""
+    if dataset.folder is None or not dataset.is_benchmark:
+        return {}
     meshes = {}
-    for shape in dataset.meshes if dataset.is_benchmark and dataset.folder else ():
-        if (path := Path(str(dataset.folder), kubasic.FOLDER_IN_DATASET, shape, RENDER_MESH)).exists():
+    for shape in dataset.meshes:
+        if (path := dataset.folder / kubasic.FOLDER_IN_DATASET / shape / RENDER_MESH).exists():
             with naming(path):
                 meshes[shape] = parse_obj(path.read_bytes())
     return meshes
@@ -98,10 +100,7 @@ def render_meshes(dataset: Dataset) -> dict[str, Mesh]:
 
 def author_files(name: str, meshes: Path) -> dict[str, bytes]:
     """What the author's repository has for views in and beside its folder of meshes, by its path in a dataset."""
-    paths = {
-        f"{kubasic.FOLDER_IN_DATASET}/{shape}/{RENDER_MESH}": meshes / shape / RENDER_MESH for shape in kubasic.ASSETS
-    }
-    paths[f"data/{name}/{CAMERA_LIST}"] = (
-        meshes.absolute().parent / f"scene_cameras_{name.title().replace('_', '')}.json"
-    )
+    paths = {f"{kubasic.FOLDER_IN_DATASET}/{x}/{RENDER_MESH}": meshes / x / RENDER_MESH for x in kubasic.ASSETS}
+    cameras = f"scene_cameras_{name.title().replace('_', '')}.json"  # as in scene_cameras_MoviB.json
+    paths[f"data/{name}/{CAMERA_LIST}"] = meshes.absolute().parent / cameras
     return {relative: path.read_bytes() for relative, path in paths.items() if path.is_file()}

@@ -56,10 +56,8 @@ def predict_surfaces(
     network: Completion, clouds: Sequence[Float[np.ndarray, "n 3"]], eyes: Float[np.ndarray, "B 3"]
 ) -> Float[np.ndarray, "B output_points 3"]:
     """For seen points in farthest-point order. All is in the world, whose floor is z = 0."""
-    frames, length = (
-        ViewFrames.of(np.array([cloud.mean(axis=0) for cloud in clouds]), eyes),
-        network.config.input_points,
-    )
+    frames = ViewFrames.of(np.array([cloud.mean(axis=0) for cloud in clouds]), eyes)
+    length = network.config.input_points
     inputs = [(cloud[:length] - origin) @ axes for cloud, origin, axes in zip(clouds, *frames[:2], strict=True)]
     surfaces = np.empty((len(clouds), network.config.output_points, 3))
     for indices, seen, real in padded_batches(inputs, length):
@@ -118,18 +116,16 @@ def complete(
 
     paths = [body.reshape(-1, *body.shape[-2:]) for body in bodies]
     paths = [path[:, candidates(path.shape[1], np.random.default_rng(0))] for path in paths]
-    paths = [
-        path[:, order] for path, order in zip(paths, thin([path[-1] - path[-1, 0] for path in paths]), strict=True)
-    ]
+    orders = thin([path[-1] - path[-1, 0] for path in paths])
+    paths = [path[:, order] for path, order in zip(paths, orders, strict=True)]
     origins, scales, eyes = zip(*(_like_the_benchmark(path[-1], eye, floor) for path in paths), strict=True)
     clouds = [scale * (path[-1] - origin) for path, origin, scale in zip(paths, origins, scales, strict=True)]
     results = []
     for index, (hidden, order) in enumerate(complete_clouds(network, clouds, np.array(eyes))):
         path, body = paths[index], bodies[index]
         moved = _carried(hidden / scales[index] + origins[index], path)
-        results.append(
-            np.concatenate([path, moved], axis=1, dtype=body.dtype)[:, order].reshape(*body.shape[:-2], -1, 3)
-        )
+        whole = np.concatenate([path, moved], axis=1, dtype=body.dtype)[:, order]
+        results.append(whole if body.ndim == 3 else whole[0])
     return results if is_list else results[0]
 
 
@@ -140,7 +136,7 @@ def _carried(points: Float[np.ndarray, "m 3"], path: Float[np.ndarray, "T n 3"])
     return np.stack([rotation.apply(points - centres[-1]) for rotation in fits]) + centres
 
 
-def _checked(points: ArrayLike, eye: Float[np.ndarray, "3"], floor: Floor | None) -> Float[np.ndarray, "... n 3"]:
+def _checked(points: object, eye: Float[np.ndarray, "3"], floor: Floor | None) -> Float[np.ndarray, "... n 3"]:
     body = as_array(points, "points")
     if body.size and (body.ndim not in (2, 3) or body.shape[-1] != 3):
         raise InputError(f"points has shape {list(body.shape)}, but [points, 3] or [frames, points, 3] is needed.")
