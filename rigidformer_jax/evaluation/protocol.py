@@ -155,6 +155,12 @@ def warmup_batches(dataset: Dataset, cases: Sequence[EvalCase]) -> list[Batch]:
     return [as_batch(each) for each in scenes.values()]
 
 
+class _ObservedScene(Scene):
+    """The hulls of two clouds may overlap where the true bodies do not, which is no reason to refuse or to warn."""
+
+    overlap = None
+
+
 def _observed_scenes(case: EvalCase) -> Iterator[Scene]:
     """The observed points ride on the true poses, so a predicted pose is that of the true body too."""
     frames = slice(0, case.warmup * case.stride, case.stride)
@@ -167,7 +173,7 @@ def _observed_scenes(case: EvalCase) -> Iterator[Scene]:
             bodies.append(
                 Body(xyz, shape, xyz[0], np.arange(len(shape)), positions, rotations, properties, solid_of(shape))
             )
-        yield Scene(tuple(bodies), case.stride, recording.frame_rate)
+        yield _ObservedScene(tuple(bodies), case.stride, recording.frame_rate)
 
 
 def view_for(model: Model | None, view: View | None) -> View:

@@ -58,6 +58,14 @@ def test_the_model_gets_the_observed_points_on_the_true_poses(small_model, datas
             evaluate(tuned, dataset, tmp_path / "other", view=view)
 
 
+def test_clouds_whose_hulls_overlap_are_not_refused(dataset_of):
+    dataset = dataset_of(in_view(2, size=0.5, places=np.array([[0, 0, 2], [40, 40, 2], [0.1, 0.2, 2.1]])))
+    case = EvalCase.of(dataset, 1).viewed(Observer(dataset), rf.load("completion").network)
+    (batch,) = warmup_batches(dataset, [case])
+    assert "overlap" in rf.Scene(batch.scenes[0].bodies).overlap
+    case.check(rf.load("compact"), batch)
+
+
 def test_a_report_counts_the_observed_bodies_and_is_compared_only_with_its_like(run, tmp_path, capsys):
     assert [run(f"--view {view} --out {view}") for view in ("full", "seen", "completed")] == [0, 0, 0]
     assert "Stride 1: 4 of 8 bodies observed" in capsys.readouterr().out
