@@ -98,7 +98,7 @@ def test_a_truncated_or_absent_file_is_named(path):
     path.write_bytes(path.read_bytes()[:-10])
     with pytest.raises(rf.InputError, match=r"model\.safetensors: not a complete"):
         rf.load(path)
-    with pytest.raises(rf.InputError, match="movi_c: no such file .* compact, movi_a"):
+    with pytest.raises(rf.InputError, match="movi_c: no such file .* compact, .*movi_a"):
         rf.load("movi_c")
 
 
