@@ -7,6 +7,7 @@ from .dynamics.rollout import rollout as rollout
 from .dynamics.step import reset as reset
 from .dynamics.step import step as step
 from .errors import InputError as InputError
+from .networks.completion.complete import complete as complete
 from .networks.model import Model as Model
 from .networks.rigidformer.config import NetworkConfig as NetworkConfig
 from .networks.rigidformer.network import RigidFormer as RigidFormer

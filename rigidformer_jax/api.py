@@ -10,7 +10,7 @@ from rigidformer_jax.files import PathLike
 from rigidformer_jax.networks.model import Model, NetworkName
 from rigidformer_jax.networks.weights import load_weights
 
-BUNDLED = ("small", "compact")
+BUNDLED = ("small", "compact", "completion")
 OFFICIAL = ("movi_a", "movi_b", "movi_sphere")
 
 

@@ -15,6 +15,7 @@ EXTRAS = {
     "newton": ["newton>=1.9,<2"],
     "video": ["imageio-ffmpeg>=0.5"],
     "pybullet": ["pybullet>=3.2.6"],
+    "partial": ["embreex>=4.4"],
     "porting": ["torch>=2.6"],
     "parity": ["torch>=2.6", "roma", "einops", "tqdm", "PyYAML"],
 }

@@ -14,6 +14,7 @@ from jaxtyping import Array
 from rigidformer_jax.backend import FOLDING_OPTIONS, KernelForm, Precision, kernel_form, resolve
 from rigidformer_jax.errors import InputError, check_model_size, import_named
 from rigidformer_jax.networks.compact.network import Compact
+from rigidformer_jax.networks.completion.network import Completion
 from rigidformer_jax.networks.layers import Dense
 from rigidformer_jax.networks.network import Mode, Network, Tensors
 from rigidformer_jax.networks.precision import narrow, stored
@@ -68,7 +69,7 @@ class Folds:
         return self._forms[precision, form]
 
 
-NETWORKS: Mapping[str, type[Network]] = {network.kind: network for network in (RigidFormer, Compact)}
+NETWORKS: Mapping[str, type[Network]] = {network.kind: network for network in (RigidFormer, Compact, Completion)}
 
 NetworkName = type[Network] | str | None
 _SIZES = {field.name for network in NETWORKS.values() for field in dataclasses.fields(network.config_type)}
@@ -218,6 +219,8 @@ class Model:
 
     def check_timing(self, stride: int, frame_rate: float) -> None:
         """The time step lives in the weights, so any other would give wrong motion."""
+        if isinstance(self.network, Completion):
+            raise InputError("these weights complete shapes, for `complete` or --completion, and predict no motion.")
         strides = ", ".join(map(str, self.strides))
         if frame_rate != self.frame_rate:
             raise InputError(
