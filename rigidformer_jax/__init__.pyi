@@ -11,6 +11,7 @@ from .geometry.primitives import Box as Box
 from .geometry.primitives import Capsule as Capsule
 from .geometry.primitives import Cylinder as Cylinder
 from .geometry.primitives import Sphere as Sphere
+from .networks.completion.complete import complete as complete
 from .networks.model import Model as Model
 from .networks.rigidformer.config import NetworkConfig as NetworkConfig
 from .networks.rigidformer.network import RigidFormer as RigidFormer

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import jax
 
 from rigidformer_jax.data.dataset import Dataset
-from rigidformer_jax.data.sampling.packing import PACKERS, PackedWindows
+from rigidformer_jax.data.sampling.packing import PackedWindows, packer_for
 from rigidformer_jax.data.sampling.samplers import UniformSampler, UniformSettings
 from rigidformer_jax.data.sampling.tracks import Tracks
 from rigidformer_jax.errors import InputError, naming
@@ -54,13 +54,13 @@ def windows(
         raise InputError(f"windows takes a model and then what open_dataset returns, not a {type(dataset).__name__}.")
     strides, network = tuple(model.strides if strides is None else strides), model.network
     with naming(dataset.title):
-        for stride in strides:
+        for stride in strides or model.strides or (1,):
             model.check_timing(stride, dataset.frame_rate)
         # The frame before a window gives the first state's velocities.
         settings = UniformSettings(frames + 1, strides, (1.0,) * len(strides), 0, float(augment), 0.0)
         tracks = Tracks([dataset])
         sampler = UniformSampler(tracks, settings, batch_size=batch_size, seed=seed)
-        packer = PACKERS[network.shapes_type](tracks)
+        packer = packer_for(network.shapes_type)(tracks)
     capacities = plan_capacities(sampler, packer, devices=1, most=2)
     made_for = MadeFor(network.kind, strides, dataset.frame_rate, network.limits)
 

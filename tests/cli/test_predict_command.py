@@ -66,7 +66,7 @@ def one_frame(fields):
         (lambda fields: fields.update(frame_rate=60), "its frame rate is 60 Hz"),
         (lambda fields: fields.update(framerate=60), "the key 'framerate' is unknown, but it is nearly 'frame_rate'"),
         (lambda fields: fields.update(positions=np.zeros((1, 4, 4, 3))), "a pose needs both"),
-        (lambda fields: fields.update(format_version=2), "format version 2 is newer"),
+        (lambda fields: fields.update(format_version=3), "format version 3 is newer"),
         (lambda fields: fields.update(phys_params=np.ones((1, 3, 3))), "phys_params has shape [1, 3, 3]"),
         (lambda fields: fields.update(phys_params=np.array([None])), "phys_params holds Python objects"),
         (lambda fields: fields.pop("phys_params"), "phys_params missing"),
