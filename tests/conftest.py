@@ -19,7 +19,7 @@ hypothesis.settings.load_profile("quick")
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that the workers end together."""
-    items.sort(key=lambda item: item.path.parent.name not in ("training", "dynamics"))
+    items.sort(key=lambda item: item.path.parent.name not in ("physics", "training", "dynamics"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -200,12 +200,14 @@ def _turning(first: Convex, second: Convex, normal: Vector, distance: Array) -> 
 
 @_turning.defjvp
 def _turning_jvp(primals: tuple, changes: tuple) -> tuple[Vector, Vector]:
-    first, second, normal, _ = primals
+    first, second, normal, distance = primals
 
     def mismatch(first: Convex, second: Convex) -> Vector:
         return second.smooth_support(-normal) - first.smooth_support(normal)
 
-    return _turning(*primals), _tilt(*primals, jax.jvp(mismatch, (first, second), changes[:2])[1])
+    return _turning(*primals), _tilt(
+        first, second, normal, distance, jax.jvp(mismatch, (first, second), changes[:2])[1]
+    )
 
 
 def _tilt(first: Convex, second: Convex, normal: Vector, distance: Array, mismatch: Vector) -> Vector:
