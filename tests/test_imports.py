@@ -5,8 +5,8 @@ from tests import programs
 
 # A module imports only from its own layer and from those before it.
 LAYERS = [
-    *("errors", "files", "terminal", "jax_fixes", "backend", "geometry", "physics", "scene", "world", "networks"),
-    *("dynamics", "engines", "data", "evaluation", "training", "viewing", "presets", "api", "demo", "cli"),
+    *("errors", "files", "garbage", "terminal", "jax_fixes", "backend", "geometry", "physics", "scene", "world"),
+    *("networks", "dynamics", "engines", "data", "evaluation", "training", "viewing", "presets", "api", "demo", "cli"),
     *("train", "__main__", "__init__"),
 ]
 

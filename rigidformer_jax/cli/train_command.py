@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rigidformer_jax.errors import InputError
+from rigidformer_jax.garbage import collector_paused
 from rigidformer_jax.terminal import notify, say
 
 
@@ -24,15 +25,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ml_collections import ConfigDict
+    with collector_paused():
+        from ml_collections import ConfigDict
 
-    from rigidformer_jax import api
-    from rigidformer_jax.cli.configs import read_config
-    from rigidformer_jax.networks.model import Model, settings_of
-    from rigidformer_jax.training.devices import join_hosts
-    from rigidformer_jax.training.recipe import check_config, is_custom
-    from rigidformer_jax.training.run import run_to_continue, train
-    from rigidformer_jax.training.run_folder import RECORD, RunFolder
+        from rigidformer_jax import api
+        from rigidformer_jax.cli.configs import read_config
+        from rigidformer_jax.networks.model import Model, settings_of
+        from rigidformer_jax.training.devices import join_hosts
+        from rigidformer_jax.training.recipe import check_config, is_custom
+        from rigidformer_jax.training.run import run_to_continue, train
+        from rigidformer_jax.training.run_folder import RECORD, RunFolder
 
     if args.stop_after is not None and args.stop_after < 0:
         raise InputError("--stop-after cannot be negative.")

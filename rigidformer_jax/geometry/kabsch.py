@@ -32,8 +32,14 @@ def _norm(matrix: Float[Array, "... n n"]) -> Float[Array, "... 1 1"]:
     return jnp.sqrt(jnp.sum(matrix**2, axis=(-2, -1), keepdims=True) + 1e-36)
 
 
+@jax.jit
 def _trace(matrix: Float[Array, "... n n"]) -> Float[Array, "... 1 1"]:
     return sum(matrix[..., i, i, None, None] for i in range(matrix.shape[-1]))  # type: ignore[return-value]
+
+
+@jax.jit
+def _squared(matrix: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
+    return matmul_f32(matrix, matrix)
 
 
 @jax.custom_jvp
@@ -47,7 +53,7 @@ def _nearest_rotation(matrix: Float[Array, "... 3 3"]) -> Float[Array, "... 4"]:
     # The eigenvalues lie within +-sqrt(3) and add up to zero, so this has positive ones that add up to one.
     power = (horn + 1.75 * jnp.eye(4, dtype=matrix.dtype)) / 7
     for done in range(1, _SQUARINGS + 1):
-        power = matmul_f32(power, power)
+        power = _squared(power)
         if done % _SQUARINGS_PER_RESCALE == 0:
             power = power / _trace(power)
     # Every row is now a multiple of the eigenvector, and the longest has the least rounding error. It must be picked by

@@ -1,8 +1,10 @@
-"""Quaternions, w first. Each function takes NumPy or JAX arrays and returns the same kind, so none imports JAX."""
+"""Quaternions, w first. Each function takes NumPy or JAX arrays and returns the same kind, so NumPy needs no JAX."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeVar
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -11,6 +13,7 @@ if TYPE_CHECKING:
     import jax
 
 AnyArray = TypeVar("AnyArray", np.ndarray, "jax.Array")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 IDENTITY = np.array([1.0, 0.0, 0.0, 0.0])
 # Under a square root, this keeps the gradient finite at zero and is too small to change a float32 result.
@@ -19,6 +22,22 @@ _TINY = 1e-12
 _INDICES = np.array([[0, 1, 2, 3], [1, 0, 3, 2], [2, 3, 0, 1], [3, 2, 1, 0]], np.int32)
 _SIGNS = np.array([[1, -1, -1, -1], [1, 1, 1, -1], [1, -1, 1, 1], [1, 1, -1, 1]], np.float32)
 _OTHER_AXES = np.array([[1, 2], [0, 2], [0, 1]], np.int32)
+
+
+def _traced_once(function: Function) -> Function:
+    """`jax.jit` for JAX's arrays, so that a program traces and lowers `function` once for each shape."""
+
+    @functools.cache
+    def jitted() -> Callable[..., Any]:
+        import jax
+
+        return jax.jit(function)
+
+    @functools.wraps(function)
+    def either(*arrays: Any) -> Any:
+        return (function if all(isinstance(array, np.ndarray) for array in arrays) else jitted())(*arrays)
+
+    return cast(Function, either)
 
 
 def _precise(array: AnyArray) -> AnyArray:
@@ -45,6 +64,7 @@ def normalised(wxyz: Float[AnyArray, "... 4"]) -> Float[AnyArray, "... 4"]:
     return wxyz / wxyz.__array_namespace__().sqrt(_sum(wxyz**2)[..., None])
 
 
+@_traced_once
 def rotation_matrix(wxyz: Float[AnyArray, "... 4"]) -> Float[AnyArray, "... 3 3"]:
     """The rotation of a quaternion of any length."""
     unit = normalised(_precise(wxyz))
@@ -62,11 +82,13 @@ def conjugate(wxyz: Float[AnyArray, "... 4"]) -> Float[AnyArray, "... 4"]:
     return _precise(wxyz) * np.array([1, -1, -1, -1], np.float32)
 
 
+@_traced_once
 def product(first: Float[AnyArray, "... 4"], second: Float[AnyArray, "... 4"]) -> Float[AnyArray, "... 4"]:
     """The rotation `second` followed by `first`. Unlike SciPy's, it lets the NaN after a scene's end pass through."""
     return _sum(first[..., None, :] * _take(second, _INDICES) * _SIGNS)
 
 
+@_traced_once
 def from_rotation_vector(vector: Float[AnyArray, "... 3"]) -> Float[AnyArray, "... 4"]:
     """The rotation about `vector` by its length in radians."""
     xp = vector.__array_namespace__()

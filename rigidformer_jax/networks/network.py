@@ -58,15 +58,21 @@ class Mode:
         """
         assert self.dropout_seed is not None
         self.draws += 1
-        seed = _scramble(self.dropout_seed + jnp.uint32(self.draws * 0x9E3779B9 % 2**32))
-        index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
-        return _scramble(_scramble(index + seed[0]) ^ seed[1]) >= jnp.uint32(self.dropout_rate * 2**32)
+        return _kept(self.dropout_seed, np.uint32(self.draws * 0x9E3779B9 % 2**32), shape, self.dropout_rate)
 
 
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _kept(seed: UInt32[Array, "2"], draw: np.uint32, shape: tuple[int, ...], rate: float) -> Bool[Array, "..."]:
+    seed = _scramble(seed + draw)
+    index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    return _scramble(_scramble(index + seed[0]) ^ seed[1]) >= np.uint32(rate * 2**32)
+
+
+@jax.jit
 def _scramble(x: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
     """MurmurHash3's final mix, in which each bit of the input flips about half of the output's."""
-    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)
 
 

@@ -2,9 +2,6 @@
 
 import contextlib
 import json
-import logging
-import os
-import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import atomic, sha256
@@ -143,63 +139,17 @@ def _read_json(path: Path) -> dict[str, Any]:
         raise Damaged(f"{path} is damaged: it is not a JSON object.") from None
 
 
-class _PatientHandler(ocp.type_handlers.NumpyHandler):
-    """Notes a failed write and lets the others end. Orbax would abandon them, and each would print a traceback."""
-
-    def __init__(self, failures: list[Exception]) -> None:
-        super().__init__()
-        self._failures = failures
-
-    async def _open_and_write(self, *args: Any, **options: Any) -> None:
-        try:
-            await super()._open_and_write(*args, **options)
-        except Exception as error:
-            self._failures.append(error)
-
-
-@contextlib.contextmanager
-def _checkpointer(**options: Any) -> Iterator[ocp.Checkpointer]:
-    # The state is the same on all hosts, so each reads or writes it without waiting for the others.
-    this = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=this, active_processes={this})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, **options)
-
-    def is_news(record: logging.LogRecord) -> bool:
-        """Orbax logs an error, with its traceback, and then raises it too."""
-        return record.levelno < logging.ERROR
-
-    logging.getLogger("absl").addFilter(is_news)
-    try:
-        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
-            yield checkpointer
-    finally:
-        logging.getLogger("absl").removeFilter(is_news)
-
-
 def _write(path: Path, arrays: Mapping[str, Any]) -> None:
-    failures: list[Exception] = []
-    # Orbax warns of a registry with no handler for JAX's arrays, even where there are none.
-    handlers = (np.ndarray, _PatientHandler(failures)), (jax.Array, ocp.type_handlers.get_type_handler(jax.Array))
-    registry = ocp.type_handlers.create_type_handler_registry(*handlers)
-    try:
-        with _checkpointer(type_handler_registry=registry) as checkpointer:
-            checkpointer.save(path, {name: np.asarray(x) for name, x in arrays.items()})
-    except Exception as error:
-        failures.append(error)
-    if failures:
-        raise OSError(_cause(failures[0])) from failures[0]
+    # Orbax takes most of a second to import, which a new run's first update need not wait for.
+    from rigidformer_jax.training import orbax_files
+
+    orbax_files.write(path, arrays)
 
 
 def _read(path: Path) -> dict[str, Any]:
+    from rigidformer_jax.training import orbax_files
+
     try:
-        with _checkpointer() as checkpointer:
-            return checkpointer.restore(path)
-    except Exception as error:  # Orbax and TensorStore report damage as any of several types.
-        raise Damaged(f"{path} is damaged or cannot be read: {_cause(error)}.") from None
-
-
-def _cause(error: Exception) -> str:
-    """A few words. TensorStore puts the system's error at the end of a very long line."""
-    if found := re.search(r"(?:os_error_code='|\[Errno )(\d+)", str(error)):
-        return os.strerror(int(found[1]))
-    return str(error).partition("\n")[0][:200] or type(error).__name__
+        return orbax_files.read(path)
+    except OSError as error:
+        raise Damaged(f"{path} is damaged or cannot be read: {error}.") from None

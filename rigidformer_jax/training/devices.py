@@ -19,6 +19,7 @@ from jaxtyping import Array, Float
 from rigidformer_jax.backend import update_options
 from rigidformer_jax.data.sampling.packing import PackedWindows
 from rigidformer_jax.errors import InputError
+from rigidformer_jax.garbage import collector_paused
 from rigidformer_jax.networks.network import Tensors
 from rigidformer_jax.terminal import notify
 from rigidformer_jax.training.update import Trainer, TrainState
@@ -155,7 +156,8 @@ class Devices:
     def lower(self, shard: PackedWindows) -> jax.stages.Lowered:
         """`(state, windows, stop) -> (state, report)` for shards shaped like this one."""
         stacked = jax.tree.map(lambda x: np.stack([x] * len(self.local)), (shard, np.int32(0)))
-        return self._update.lower(self._placeholder, *stacked)
+        with collector_paused():
+            return self._update.lower(self._placeholder, *stacked)
 
     def read(self, report: Float[Array, " values"]) -> Report:
         """Waits for the update that made `report`."""

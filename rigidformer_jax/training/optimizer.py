@@ -47,7 +47,22 @@ class Optimizer:
         rest = [self.custom(self.learning_rate_at)] if self.custom else self._after_clipping()
         if not isinstance(rest[0], optax.GradientTransformation):
             raise InputError(f"optimizer.factory must return an optax optimizer, not a {type(rest[0]).__name__}.")
-        return optax.chain(optax.clip_by_global_norm(self.clip_norm), *rest)
+        return optax.chain(optax.stateless(self._clipped), *rest)
+
+    def _clipped(self, gradients: optax.Updates, _: optax.Params | None) -> optax.Updates:
+        """`optax.clip_by_global_norm`, traced once for each shape and not for each tensor."""
+        norm = global_norm(gradients)
+        return jax.tree.map(lambda x: _clip(x, norm, self.clip_norm), gradients)
+
+
+@jax.jit
+def global_norm(tensors: optax.Updates) -> Float[Array, ""]:
+    return optax.tree.norm(tensors)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _clip(x: Array, norm: Float[Array, ""], most: float) -> Array:
+    return jax.lax.select(norm < most, x, x / norm * most)
 
 
 @dataclasses.dataclass(frozen=True)

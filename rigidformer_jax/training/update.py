@@ -22,7 +22,7 @@ from rigidformer_jax.networks.completion.network import Completion, chamfer_term
 from rigidformer_jax.networks.model import Model
 from rigidformer_jax.networks.network import Mode, Network, Tensors
 from rigidformer_jax.scene.checks import ANCHORS
-from rigidformer_jax.training.optimizer import Optimizer, Standard
+from rigidformer_jax.training.optimizer import Optimizer, Standard, global_norm
 from rigidformer_jax.world.packed import PackedState, PackedWorld
 from rigidformer_jax.world.world import MadeFor, State, World
 
@@ -185,9 +185,9 @@ class Trainer:
         updates = state.updates + 1
         # The average covers the statistics too, and its decay ramps up so that the starting weights soon fade.
         weight = jnp.maximum(1 - self.ema_decay, 9 / (10 + updates))
-        ema = jax.tree.map(lambda old, new: old + weight * (new - old), state.ema, weights)
+        ema = jax.tree.map(functools.partial(_blended, weight), state.ema, weights)
 
-        norm = optax.tree.norm(gradients)
+        norm = global_norm(gradients)
         healthy = state.healthy & jnp.isfinite(losses["loss"]) & jnp.isfinite(norm)
         moved = TrainState(updates, weights, ema, optimizer, healthy, state.learning_rate)
         kept = jax.tree.map(lambda new, old: jnp.where(healthy, new, old), moved, state)
@@ -202,6 +202,11 @@ class CompletionTrainer(Trainer):
             return self.losses(network.surface(*windows[:3], mode), windows, mode), network
 
         return losses_at
+
+
+@jax.jit
+def _blended(weight: Float[Array, ""], old: Array, new: Array) -> Array:
+    return old + weight * (new - old)
 
 
 def _scaled(tensors: Tensors, factors: Mapping[str, ArrayLike]) -> Tensors:
