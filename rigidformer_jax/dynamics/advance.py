@@ -28,8 +28,11 @@ def advance(
 ) -> Step:
     """One step from each of T states."""
     prediction = moved, acceleration = network(world, context, state, mode)
-    lifted = moved if network.limits.solver else _lifted(world, moved)
-    following = jax.tree.map(lambda new, old: jnp.where(world.layout.real[:, None], new, old), lifted, state)
+    # A solver, whose states tell of its limits, has the floor among its contacts.
+    lifted = _lifted(world, moved) if moved.excess is None else moved
+    following = jax.tree.map(
+        lambda new, old: jnp.where(world.layout.real[:, None], new.astype(old.dtype), old), lifted, state
+    )
     free = world.anchor_steps(state) + world.stride**2 * acceleration
     return Step(following, prediction, free, world.anchor_steps(moved))
 

@@ -188,7 +188,8 @@ def _advance(mode: Mode | Precision, prepared: Prepared | None, inputs: Inputs) 
     solver = network.limits.solver
     following = advance(network, packed, context, world.packing.pack(state, solver=solver).at(None), mode).state
     known = solver or jnp.sum((world.gravity - np.array(world.made_for.limits.gravity)) ** 2) <= GRAVITY_TOLERANCE**2
-    return world.packing.unpack(jax.tree.map(lambda values: jnp.where(known, values[0], jnp.nan), following))
+    following = jax.tree.map(lambda values: jnp.where(known, values[0], jnp.nan), following)
+    return jax.tree.map(lambda new, old: new.astype(old.dtype), world.packing.unpack(following), state)
 
 
 def _unfolded_jvp(precision: Precision, primals: tuple[Prepared, Inputs], tangents: tuple) -> tuple[State, State]:

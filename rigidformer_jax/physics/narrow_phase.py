@@ -155,7 +155,7 @@ def _search(a: Convex, b: Convex, normal: Vector, distance: Array) -> tuple[Vect
     probe = jnp.where(distance > -_TOUCH, probe_for(normal, distance), _PROBE * unit(b.centre - a.centre))
     simplex = jnp.repeat(supports(normal)[None], 3, axis=0)
     start = _Search(
-        simplex, jnp.eye(3)[0], probe, normal, jnp.array(np.float32(np.inf)), normal, distance, jnp.array(0)
+        simplex, jnp.eye(3)[0], probe, normal, jnp.full_like(distance, jnp.inf), normal, distance, jnp.array(0)
     )
     end = jax.lax.while_loop(lambda search: search.iterations < _MOST_ITERATIONS, iterate, start)
     return end.normal, end.distance, (end.weights[:, None, None] * end.simplex).sum(axis=0)

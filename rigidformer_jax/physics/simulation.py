@@ -19,6 +19,8 @@ def simulate(
     setting: Setting, motion: Motion, seconds: Float[Array, " O"], budget: Budget, correction: Correction | None = None
 ) -> Motion:
     """The motion `seconds` later. A scene that passes a limit becomes NaN, with the cause in `excess`."""
+    # Where JAX has float64 enabled, all of the loop computes in that.
+    setting, motion, seconds = jax.tree.map(_in_default_float, (setting, motion, seconds))
     bodies = setting.bodies
     is_sound = _is_finite(*motion[:4], bodies.acceleration, bodies.torque, bodies.friction, bodies.restitution)
     is_sound = group_max(~(is_sound & (bodies.mass > 0)), bodies.scene) == 0
@@ -35,6 +37,10 @@ def simulate(
     excess = jnp.where(group_max(clock.left, bodies.scene)[:, None] > 0, Excess.SPEED, motion.excess)
     stopped = {name: jnp.where(excess > 0, jnp.nan, getattr(motion, name)) for name in Motion._fields[:4]}
     return motion._replace(**stopped, excess=jax.lax.stop_gradient(excess))
+
+
+def _in_default_float(values: Array) -> Array:
+    return jnp.asarray(values, float) if jnp.issubdtype(jnp.result_type(values), jnp.floating) else values
 
 
 def _is_finite(*arrays: Float[Array, "O ..."]) -> Bool[Array, " O"]:

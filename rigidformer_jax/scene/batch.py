@@ -162,7 +162,9 @@ def _scene(fields: Mapping[str, Any], real: Bool[np.ndarray, " O"], mask: Bool[n
     floor = Floor(*(fields.get(key, default) for key, default in zip(_FLOOR, FLOOR, strict=True)))
     environment = checked_environment(fields.get("gravity", GRAVITY), None if floor.height == -np.inf else floor)
     velocities = None
-    if any(name in fields for name in _VELOCITIES):
+    if given := [name for name in _VELOCITIES if name in fields]:
+        if len(given) == 1 and len(bodies[0].points) > 1:
+            raise InputError("poses over time need both velocities and angular_velocities, or neither.")
         none = np.zeros((len(bodies[0].points), len(real), 3))
         velocities = np.stack([fields.get(name, none)[:, real] for name in _VELOCITIES], axis=2).astype(float)
         check_finite(velocities, "a velocity", "frame", "body")

@@ -192,7 +192,7 @@ class Packing(NamedTuple):
 
     def pack(self, state: State, *, solver: bool = False) -> PackedState:
         centres, remainder = self._centres(state.positions, state.quaternions), jax.lax.stop_gradient(state._remainder)
-        centres, rest = compensated_sum(centres, jnp.zeros(()), remainder[..., :3])
+        centres, rest = compensated_sum(centres, jnp.zeros_like(centres), remainder[..., :3])
         own = PackedState(centres, state.quaternions, state.velocities, state.angular_velocities)
         if solver:
             own = own._replace(

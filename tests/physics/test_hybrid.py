@@ -251,3 +251,11 @@ def test_a_pile_of_fifty_rests_and_too_little_room_is_flagged():
     np.testing.assert_allclose(stepped(largest, 8).positions, state.positions, atol=1e-3)
     with pytest.raises(rf.InputError, match="more of its parts are near"):
         stepped(largest._replace(pairs=32), 1)
+
+
+@pytest.mark.parametrize("name", ["compact", "hybrid"])
+def test_a_state_keeps_its_type_where_float64_is_enabled(name):
+    model = rf.load(name)
+    with jax.enable_x64():
+        world, state = rf.reset(model, scene_of([CUBE] * 2, [[0, 0, 1], [0, 0, 3]]))
+        assert jax.eval_shape(rf.step, model, world, state).positions.dtype == state.positions.dtype

@@ -140,6 +140,9 @@ def test_a_file_keeps_all_of_its_scenes(tmp_path):
             for values in zip(ours.solid, theirs.solid, strict=True):
                 np.testing.assert_allclose(*values, atol=1e-9)
 
+    over_time = {key: np.repeat(fields[key], 2, axis=1) for key in ("obj_positions", "valid_vtx_mask", "velocities")}
+    with pytest.raises(rf.InputError, match="both velocities and angular_velocities"):
+        as_batch(over_time | {key: fields[key] for key in ("phys_params", "skip_step_size")})
     with pytest.raises(rf.InputError, match="never overwritten"):
         rf.save_scene(scenes, tmp_path / "scenes.npz")
     for change, message in (
