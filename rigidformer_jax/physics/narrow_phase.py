@@ -19,7 +19,7 @@ _TOUCH = 1e-3  # within this, points coincide and faces are flush
 _ROUNDING = 1e-4
 _PROBE = 0.05  # how far outside a touching pair the search stands
 _MOST_ITERATIONS = 48
-_EDGES, _TRIANGLES = (np.array(list(itertools.combinations(range(4), count))) for count in (2, 3))
+_EDGES, _TRIANGLES = (np.array(list(itertools.combinations(range(4), count)), np.int32) for count in (2, 3))
 
 
 class Manifold(NamedTuple):
