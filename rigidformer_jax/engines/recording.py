@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Float, Float32, Float64
+from jaxtyping import Bool, Float, Float32, Float64
 
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.geometry.quaternions import rotation_matrix
 from rigidformer_jax.physics.flight import mean_velocities, velocity_after
 from rigidformer_jax.scene.checks import Properties
-from rigidformer_jax.scene.environment import FLOOR, GRAVITY
+from rigidformer_jax.scene.environment import FLOOR, GRAVITY, Control, Floor
 
 # A recording's arrays: those with one number for each body, and those with this many for each frame and body.
 PROPERTIES = ("size", "mass", "friction", "restitution")
@@ -47,14 +47,23 @@ class Recording:
     gravity: tuple[float, ...] = GRAVITY
     floor_friction: float | None = None
     floor_restitution: float | None = None
+    floor_height: float | None = None
+
+    # Only a solver reads these. They mean what they do for `Scene.from_meshes`, and `size` does not scale them.
+    velocities: Float32[np.ndarray, "frames bodies 3"] | None = None  # of the centres of mass
+    angular_velocities: Float32[np.ndarray, "frames bodies 3"] | None = None
+    centres_of_mass: Float64[np.ndarray, "bodies 3"] | None = None
+    inertia: Float64[np.ndarray, "bodies 3 3"] | None = None
+    kinematic: Bool[np.ndarray, " bodies"] | None = None
+    # Row t acts from frame t to the next.
+    forces: Float32[np.ndarray, "frames bodies 3"] | None = None
+    torques: Float32[np.ndarray, "frames bodies 3"] | None = None
 
     # The rest is written to a dataset where known, and not read back.
     seed: int | None = None
     step_rate: int | None = None
     material: tuple[str, ...] | None = None
     generator: dict[str, str | int] | None = None
-    velocities: Float32[np.ndarray, "frames bodies 3"] | None = None
-    angular_velocities: Float32[np.ndarray, "frames bodies 3"] | None = None
 
     @property
     def num_frames(self) -> int:
@@ -72,6 +81,18 @@ class Recording:
     def environment(self) -> Environment:
         """Gravity and the floor, with the benchmark's values for those that are not known."""
         return Environment(**{key: value for key in Environment._fields if (value := getattr(self, key)) is not None})
+
+    @property
+    def floor(self) -> Floor:
+        return Floor(self.floor_height or 0.0, self.environment.floor_friction, self.environment.floor_restitution)
+
+    def controls(self, stride: int = 1) -> Control:
+        """The mean force and torque over each step of `stride` frames from frame 0: [steps, bodies, 3], or None."""
+        steps = (self.num_frames - 1) // stride
+        return Control._make(
+            None if track is None else track[: steps * stride].reshape(steps, stride, -1, 3).mean(axis=1)
+            for track in (self.forces, self.torques)
+        )
 
     def initial_velocities(self) -> tuple[Float[np.ndarray, "bodies 3"], Float[np.ndarray, "bodies 3"]]:
         """Linear and angular, at frame 0. A dataset's scene has only poses, so they come from two frames."""
