@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Int
 
 Carry = TypeVar("Carry")
@@ -13,6 +14,7 @@ Result = TypeVar("Result")
 # A gradient keeps all that so few turns of a loop compute. Of more, it keeps the carries and computes the rest again,
 # which takes longer to compile.
 _FEW = 16
+_KEPT = "kept"
 
 
 @jax.custom_batching.custom_vmap
@@ -26,6 +28,11 @@ def _batch_max_rule(_size: int, _batched: Any, values: Array) -> tuple[Array, bo
     return batch_max(values.max(axis=0)), False
 
 
+def kept(value: Array) -> Array:
+    """Marks a small result that takes long, which a gradient through `bounded_while` does not compute again."""
+    return checkpoint_name(value, _KEPT)
+
+
 def bounded_while(
     going: Callable[[Carry], Bool[Array, ""]], body: Callable[[Carry], Carry], carry: Carry, *, most: int
 ) -> Carry:
@@ -34,20 +41,18 @@ def bounded_while(
     Under `vmap` all run as long as any does, so `body` must leave a finished carry as it is.
     """
 
-    def scan(function: Callable[[Carry], Carry], carry: Carry, length: int, *, recompute: bool) -> Carry:
-        def attempt(carry: Carry) -> Carry:
-            return jax.lax.cond(batch_max(going(carry)), function, lambda same: same, carry)
+    def scan(function: Callable[[Carry], Carry], carry: Carry, length: int) -> Carry:
+        def attempt(carry: Carry, _: None = None) -> tuple[Carry, None]:
+            return jax.lax.cond(batch_max(going(carry)), function, lambda same: same, carry), None
 
-        once = jax.checkpoint(attempt, prevent_cse=False) if recompute else attempt
-        return (
-            attempt(carry)
-            if length == 1
-            else jax.lax.scan(lambda carry, _: (once(carry), None), carry, length=length)[0]
-        )
+        return (attempt(carry) if length == 1 else jax.lax.scan(attempt, carry, length=length))[0]
 
-    if most <= 4 * _FEW:
-        return scan(body, carry, most, recompute=most > _FEW)
-    return scan(lambda carry: scan(body, carry, -(-most // _FEW), recompute=True), carry, _FEW, recompute=True)
+    if most == 1:
+        return scan(body, carry, most)
+    once = jax.checkpoint(body, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names(_KEPT))
+    if most <= 2 * _FEW:
+        return scan(once, carry, most)
+    return scan(jax.checkpoint(lambda carry: scan(once, carry, _FEW), prevent_cse=False), carry, -(-most // _FEW))
 
 
 def map_first(count: Int[Array, ""], function: Callable[[Array], Result], items: Array, *, chunk: int) -> Result:

@@ -12,7 +12,7 @@ from rigidformer_jax.physics.impulses import Changes, Correction, Sides, contact
 from rigidformer_jax.physics.islands import find_islands
 from rigidformer_jax.physics.loops import bounded_while
 from rigidformer_jax.physics.substeps import Clock, moves
-from rigidformer_jax.physics.system import MAX_SUBSTEPS, Bodies, Budget, Excess, Motion, Setting, group_max
+from rigidformer_jax.physics.system import Bodies, Budget, Excess, Motion, Setting, group_max
 
 
 def simulate(
@@ -33,7 +33,7 @@ def simulate(
         return _substep(setting, *carry, budget, correction)
 
     clock = Clock.start(jnp.where((bodies.scene >= 0) & is_sound, jax.lax.stop_gradient(seconds), 0))
-    motion, clock = bounded_while(lambda carry: (carry[1].left > 0).any(), substep, (motion, clock), most=MAX_SUBSTEPS)
+    motion, clock = bounded_while(lambda carry: (carry[1].left > 0).any(), substep, (motion, clock), most=budget.substeps)
     excess = jnp.where(group_max(clock.left, bodies.scene)[:, None] > 0, Excess.SPEED, motion.excess)
     stopped = {name: jnp.where(excess > 0, jnp.nan, getattr(motion, name)) for name in Motion._fields[:4]}
     return motion._replace(**stopped, excess=jax.lax.stop_gradient(excess))

@@ -17,6 +17,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from rigidformer_jax.geometry.arrays import dot
+from rigidformer_jax.physics.loops import kept
 
 # A contact yields by its impulse over this. Much more, and float32 could not solve the equations.
 _STIFFNESS = 1e4
@@ -29,17 +30,17 @@ _LAGGED, _HELD, _MOST_ITERATIONS = 16, 30, 48
 
 
 class Problem(NamedTuple):
-    jacobian: Float[Array, "C 4 3 12"]
+    jacobian: Float[Array, "C 4 3 6*sides"]
     free_velocity: Float[Array, "C 4 3"]  # b
     friction: Float[Array, "C 4"]
     real: Bool[Array, "C 4"]
-    places: Int[Array, "C 2"]
+    places: Int[Array, "C sides"]
     island: Int[Array, " C"]
     scale: Float[Array, " islands"]  # the smallest velocity that matters
 
     def velocities(self, change: Float[Array, "B 6"]) -> Float[Array, "C 4 3"]:
         both = change.at[self.places].get(mode="fill", fill_value=0)
-        return dot(self.jacobian, both.reshape(-1, 1, 1, 12))
+        return dot(self.jacobian, both.reshape(len(both), 1, 1, -1))
 
     def island_max(self, values: Float[Array, "C 4"]) -> Float[Array, " islands"]:
         """Of the real contacts, and at least zero."""
@@ -70,6 +71,9 @@ def solve(problem: Problem, *, bodies: int) -> Solution:
     Args:
         bodies: the places of one island.
     """
+    if bodies == 1:  # Only one side of each contact is free, and the other's columns are zero.
+        jacobian = problem.jacobian[..., :6] + problem.jacobian[..., 6:]
+        problem = problem._replace(jacobian=jacobian, places=problem.places.min(axis=1, keepdims=True))
     fixed = jax.lax.stop_gradient(problem)
     worst = fixed.island_max(-fixed.free_velocity[..., 0])
     # Float32 resolves no more than this, beside the largest velocities.
@@ -121,7 +125,8 @@ _converged = jax.custom_jvp(_converged_plainly, nondiff_argnums=(1,))
 @_converged.defjvp
 def _converged_jvp(bodies: int, primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[tuple, tuple]:
     """At the solution, the derivative of one more Newton step is that of the implicit function."""
-    change, end = _converged(*primals, bodies)
+    # A gradient that computes its step again keeps these, and so does not iterate twice.
+    change, end = jax.tree.map(kept, _converged(*primals, bodies))
 
     def step(problem: Problem) -> Array:
         return _newton_step(problem, end._replace(bound=problem.friction * end.impulse), _LAST_BARRIER, bodies, True)[
@@ -182,15 +187,30 @@ def _linear_step(
     problem: Problem, slopes: Float[Array, "C 4 3 3"], impulses: Float[Array, "C 4 3"], change: Array, bodies: int
 ) -> Float[Array, "B 6"]:
     """Solves (1 + J^T slopes J) step = J^T impulses - change, with a dense matrix for each island."""
-    places, islands = problem.places, len(problem.scale)
+    places, islands, sides = problem.places, len(problem.scale), problem.places.shape[1]
     jacobian, slopes = jax.lax.stop_gradient((problem.jacobian, slopes))
-    weighted = sum(slopes[..., :, axis, None] * jacobian[..., None, axis, :] for axis in range(3))
-    blocks = (
-        jnp.einsum("cpki,cpkj->cij", jacobian, weighted, precision="highest").reshape(-1, 2, 6, 2, 6).swapaxes(2, 3)
-    )
+    # As sums of products, these take half the time of so many tiny matrix multiplications.
+    weighted = (slopes[..., None] * jacobian[..., None, :, :]).sum(axis=-2).reshape(len(places), -1, 1, 6 * sides)
+    blocks = (jacobian.reshape(weighted.shape).mT * weighted).sum(axis=1).reshape(-1, sides, 6, sides, 6).swapaxes(2, 3)
     columns = jnp.where(places < len(change), places % bodies, bodies)
     matrix = jnp.zeros((len(change), bodies, 6, 6)).at[places[:, :, None], columns[:, None]].add(blocks, mode="drop")
     matrix = matrix.swapaxes(1, 2).reshape(islands, 6 * bodies, 6 * bodies) + jnp.eye(6 * bodies)
-    pushes = (problem.jacobian * impulses[..., None]).sum(axis=(1, 2)).reshape(-1, 2, 6)
+    pushes = (problem.jacobian * impulses[..., None]).sum(axis=(1, 2)).reshape(-1, sides, 6)
     residual = (-change).at[places].add(pushes, mode="drop")
-    return jnp.linalg.solve(matrix, residual.reshape(islands, -1, 1)).reshape(-1, 6)
+    step = jax.lax.custom_linear_solve(
+        lambda x: dot(matrix, x[:, None]),
+        residual.reshape(islands, -1),
+        solve=lambda _, right: _eliminated(matrix, right),
+        transpose_solve=lambda _, right: _eliminated(matrix.mT, right),
+    )
+    return step.reshape(-1, 6)
+
+
+def _eliminated(matrix: Float[Array, "islands n n"], right: Float[Array, "islands n"]) -> Float[Array, "islands n"]:
+    """Gaussian elimination. As a further column, the right side is permuted and reduced along with the matrix.
+
+    `jnp.linalg.solve` takes several times as long for small matrices, since it works out the permutation in a loop.
+    """
+    square = jnp.pad(jnp.concatenate([matrix, right[..., None]], axis=-1), [(0, 0), (0, 1), (0, 0)])
+    upper = jax.lax.linalg.lu(square)[0][:, :-1]
+    return jax.lax.linalg.triangular_solve(upper[..., :-1], upper[..., -1:], left_side=True)[..., 0]

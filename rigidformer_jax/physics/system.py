@@ -49,6 +49,7 @@ class Budget(NamedTuple):
     pairs: int  # of parts that are near each other
     chunk: int  # how many of them are examined together
     batches: tuple[BatchShape, ...]
+    substeps: int = MAX_SUBSTEPS
 
 
 class Bodies(NamedTuple):
