@@ -30,9 +30,12 @@ class Dataset:
     Attributes:
         recordings: the scenes. Each has a `name`, `positions` [frames, bodies, 3] in m, `quaternions`
             [frames, bodies, 4] as wxyz, its bodies' `shape`, `size`, `mass` in kg, `friction` and `restitution`, and an
-            `environment` with gravity in m/s² and the floor's coefficients.
+            `environment` with gravity in m/s² and the floor's coefficients and height. An imported one also has the
+            `velocities`, `angular_velocities`, `forces`, `torques`, `centres_of_mass`, `inertia` and `kinematic` that
+            its file states, and None for the others.
         meshes: by the name of the shape, before a body's `size` scales them.
         folder: the one that it was read from.
+        is_detailed: whether it was imported with any of those arrays, or with another world than the benchmark's.
     """
 
     name: str
@@ -41,6 +44,7 @@ class Dataset:
     meshes: Mapping[str, Mesh] = dataclasses.field(repr=False)
     origin: Origin
     folder: Path | None = None
+    is_detailed: bool = False
 
     @property
     def title(self) -> str:
@@ -70,8 +74,8 @@ class Dataset:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A SHA-256 of the poses, properties and meshes, wherever they are stored. It leaves out the environment."""
-        return content_digest(self.recordings, self.meshes)
+        """A SHA-256 of the poses, properties and meshes, wherever they are stored, and of the rest if detailed."""
+        return content_digest(self.recordings, self.meshes, detailed=self.is_detailed)
 
     @functools.cached_property
     def point_orders(self) -> PointOrders:
@@ -176,14 +180,16 @@ def open_dataset(folder: PathLike, name: str | None = None, *, split: str) -> Da
         raise InputError(f"{name} in {folder} has no {split!r} split, only {', '.join(manifest.splits(name))}.")
 
     paths = [manifest.verified(relative) for relative in manifest.scene_files(name, split)]
-    recordings = tuple(recording for path in paths for recording in read_scenes(path))
+    detailed = manifest.is_detailed(name)
+    recordings = tuple(recording for path in paths for recording in read_scenes(path, detailed=detailed))
     if not recordings:
         raise InputError(f"the {split} split of {name} in {folder} is empty.")
     if len({recording.frame_rate for recording in recordings}) > 1:
         raise InputError(f"the {split} scenes of {name} in {folder} differ in their frame rate.")
 
     shapes = sorted({shape for recording in recordings for shape in recording.shape})
-    return Dataset(name, split, recordings, _meshes(manifest, name, shapes), manifest.origin(name), manifest.folder)
+    meshes = _meshes(manifest, name, shapes)
+    return Dataset(name, split, recordings, meshes, manifest.origin(name), manifest.folder, detailed)
 
 
 def _meshes(manifest: Manifest, name: str, shapes: Sequence[str]) -> dict[str, Mesh]:
@@ -201,10 +207,10 @@ def available_splits(folder: PathLike, name: str) -> tuple[str, ...]:
     return Manifest.read(Path(folder).expanduser()).splits(name)
 
 
-def content_digest(recordings: Sequence[Recording], meshes: Mapping[str, Mesh]) -> str:
+def content_digest(recordings: Sequence[Recording], meshes: Mapping[str, Mesh], *, detailed: bool = False) -> str:
     """A SHA-256 of all that the model sees of these scenes. It does not depend on how or where they are stored.
 
-    Runs record it, so what it covers must not change. The scenes' `environment` is not part of it.
+    Runs record it, so what it covers must not change. Their `environment` and `details` count only if `detailed`.
     """
     digest = hashlib.sha256(json.dumps({shape: mesh.digest for shape, mesh in sorted(meshes.items())}).encode())
     for recording in recordings:
@@ -214,4 +220,8 @@ def content_digest(recordings: Sequence[Recording], meshes: Mapping[str, Mesh]) 
             digest.update(np.ascontiguousarray(getattr(recording, key), dtype="<f8").data)
         for track in (recording.positions, recording.quaternions):
             digest.update(np.ascontiguousarray(track, dtype="<f4").data)
+        if detailed:
+            digest.update(json.dumps(list(recording.details)).encode())
+            for values in (np.hstack(recording.environment) + 0.0, *recording.details.values()):
+                digest.update(np.ascontiguousarray(values, dtype="<f8").data)
     return digest.hexdigest()

@@ -17,7 +17,8 @@ from rigidformer_jax.engines.movi import VARIANTS
 from rigidformer_jax.errors import InputError, check_format_version, naming
 from rigidformer_jax.files import sha256
 
-FORMAT_VERSION = 1
+# In version 2, a dataset's velocities, forces and environment count. A folder gets it only with such a dataset.
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 SHARED_MESH_TABLE = "data/meshes/meshes.parquet"
 
@@ -84,8 +85,13 @@ class Manifest:
                 raise ValueError(f"the entry of {name} is not valid")
 
     def to_json(self) -> str:
-        own = {"format_version": FORMAT_VERSION, "configs": self.configs, "files": self.files}
+        version = FORMAT_VERSION if any(map(self.is_detailed, self.configs)) else 1
+        own = {"format_version": version, "configs": self.configs, "files": self.files}
         return json.dumps(self.other_keys | own, indent=1)
+
+    def is_detailed(self, name: str) -> bool:
+        """Whether `name` was imported from recordings that state more than a reader of version 1 takes."""
+        return bool(self.configs[name].get("detailed"))
 
     def origin(self, name: str) -> Origin:
         entry = self.configs[name]

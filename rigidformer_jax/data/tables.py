@@ -1,4 +1,4 @@
-"""Scenes and meshes as Parquet tables, with the official release's columns and types."""
+"""Scenes and meshes as Parquet tables, with the official release's columns and types, and more where needed."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,9 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from jaxtyping import Float32
 
-from rigidformer_jax.engines.recording import PROPERTIES, TRACKS, Environment, Recording
+from rigidformer_jax.engines.recording import BODY_DETAILS, DETAILS, LOADS, PROPERTIES, TRACKS, Environment, Recording
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.geometry.mesh import Mesh
+from rigidformer_jax.scene.environment import FLOOR, GRAVITY, GRAVITY_TOLERANCE
 
 _GENERATOR = pa.struct(
     [(key, pa.string()) for key in ("objects_set", "camera", "background")]
@@ -27,6 +28,13 @@ _PLAIN_COLUMNS = {
     **dict.fromkeys(("shape", "material"), pa.list_(pa.string())),
     **dict.fromkeys(PROPERTIES, pa.list_(pa.float64())),
 }
+_ALL_TRACKS = TRACKS | dict.fromkeys(LOADS, 3)
+
+
+def is_detailed(recording: Recording) -> bool:
+    """Whether a reader would misread it that takes only poses and properties, and assumes the benchmark's world."""
+    is_far = np.linalg.norm(np.subtract(recording.gravity, GRAVITY)) > GRAVITY_TOLERANCE
+    return bool(recording.details or recording.floor != FLOOR or is_far)
 
 
 def write_table(table: pa.Table, path: Path) -> None:
@@ -46,15 +54,22 @@ def scene_table(recordings: Sequence[Recording], split: str) -> pa.Table:
     }
     for name, kind in _PLAIN_COLUMNS.items():
         columns[name] = pa.array([getattr(recording, name) for recording in recordings], kind)
-    for name, width in TRACKS.items():
-        columns[name] = pa.chunked_array([_track_cell(getattr(recording, name), width) for recording in recordings])
+    stated = {name for recording in recordings for name in recording.details}
+    for name, width in _ALL_TRACKS.items():
+        if name in TRACKS or name in stated:
+            columns[name] = pa.chunked_array([_track_cell(getattr(recording, name), width) for recording in recordings])
+    for name in filter(stated.__contains__, BODY_DETAILS):
+        cells = (getattr(recording, name) for recording in recordings)
+        columns[name] = pa.array([None if cell is None else cell.tolist() for cell in cells])
+    if any(recording.floor_height for recording in recordings):
+        columns["floor_height"] = pa.array([recording.floor_height for recording in recordings], pa.float64())
     return pa.table(columns)
 
 
-def read_scenes(path: Path) -> list[Recording]:
-    """Reads the bodies, their poses and their environment, and ignores any other columns."""
+def read_scenes(path: Path, *, detailed: bool = False) -> list[Recording]:
+    """Reads the bodies, their poses and their environment. Only with `detailed` does it read velocities and such."""
     columns = ["scene", "frame_rate", "shape", *PROPERTIES, "positions", "quaternions"]
-    with reading(path, columns, optional=Environment._fields) as table:
+    with reading(path, columns, optional=[*Environment._fields, *(DETAILS if detailed else ())]) as table:
         return [_recording({name: table[name][row] for name in table.column_names}) for row in range(len(table))]
 
 
@@ -100,14 +115,16 @@ def reading(path: Path, columns: list[str], optional: Sequence[str] = ()) -> Ite
 def _recording(row: Mapping[str, pa.Scalar]) -> Recording:
     name, shape, frames = row["scene"].as_py(), tuple(row["shape"].as_py()), len(row["positions"])
     arrays: dict[str, Any] = {key: numbers_in(row[key], np.float64).reshape(len(shape)) for key in PROPERTIES}
-    for key in ("positions", "quaternions"):
-        arrays[key] = numbers_in(row[key], np.float32).reshape(frames, len(shape), TRACKS[key])
-    for key in Environment._fields:
-        if key in row and row[key].is_valid:
-            arrays[key] = tuple(np.reshape(row[key].as_py(), 3).tolist()) if key == "gravity" else row[key].as_py()
+    stated = {key for key, cell in row.items() if cell.is_valid}
+    for key in stated.intersection(_ALL_TRACKS):
+        arrays[key] = numbers_in(row[key], np.float32).reshape(frames, len(shape), _ALL_TRACKS[key])
+    for key in stated.intersection(Environment._fields):
+        arrays[key] = tuple(np.reshape(row[key].as_py(), 3).tolist()) if key == "gravity" else row[key].as_py()
     for key, values in arrays.items():
         if not np.size(values) or not np.isfinite(values).all():
             raise ValueError(f"`{key}` of scene {name} is empty or not finite")
+    for key in stated.intersection(BODY_DETAILS):  # NaN stands for a body of uniform density.
+        arrays[key] = np.reshape(row[key].as_py(), (len(shape), *BODY_DETAILS[key]))
     return Recording(name=name, shape=shape, frame_rate=float(row["frame_rate"].as_py()), **arrays)
 
 

@@ -21,7 +21,7 @@ import pyarrow.parquet as pq
 
 from rigidformer_jax.data.manifest import MANIFEST, SHARED_MESH_TABLE, Manifest, Origin
 from rigidformer_jax.data.splits import SEEDS, SPLITS
-from rigidformer_jax.data.tables import mesh_table, read_meshes, scene_table, write_table
+from rigidformer_jax.data.tables import is_detailed, mesh_table, read_meshes, scene_table, write_table
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import cache_dir, file_lock, sha256
@@ -62,6 +62,7 @@ class DatasetWriter:
         self._files: dict[str, dict[str, Any]] = {}
         self._splits: dict[str, dict[str, int]] = {}
         self._mesh_table = SHARED_MESH_TABLE
+        self._is_detailed = False
 
     def add_meshes(self, meshes: Mapping[str, Mesh]) -> None:
         """Call this before any slow work, since it refuses meshes that conflict with the folder's."""
@@ -81,6 +82,7 @@ class DatasetWriter:
         write_table(mesh_table(meshes), self._stage(self._mesh_table, rows=len(meshes)))
 
     def add_recordings(self, split: str, recordings: Sequence[Recording]) -> None:
+        self._is_detailed |= self._origin.source == "imported" and any(map(is_detailed, recordings))
         starts = range(0, len(recordings), SCENES_PER_FILE)
         self.add_scenes(split, [scene_table(recordings[start : start + SCENES_PER_FILE], split) for start in starts])
 
@@ -131,6 +133,8 @@ class DatasetWriter:
             "mesh_table": self._mesh_table,
             "splits": self._splits,
         }
+        if self._is_detailed:
+            entry["detailed"] = True
         if self._origin.source != "imported":
             entry["subset"] = any(self._splits.get(split, {}).get("scenes") != len(SEEDS[split]) for split in SPLITS)
         entry = old.configs.get(self._name, {}) | entry

@@ -16,6 +16,10 @@ from rigidformer_jax.scene.environment import FLOOR, GRAVITY, Control, Floor
 # A recording's arrays: those with one number for each body, and those with this many for each frame and body.
 PROPERTIES = ("size", "mass", "friction", "restitution")
 TRACKS = {"positions": 3, "quaternions": 4, "velocities": 3, "angular_velocities": 3}
+# What a recording may state besides. Only a solver reads it.
+BODY_DETAILS = {"centres_of_mass": (3,), "inertia": (3, 3), "kinematic": ()}
+VELOCITIES, LOADS = ("velocities", "angular_velocities"), Control._fields
+DETAILS = (*VELOCITIES, *LOADS, *BODY_DETAILS)
 STEP_RATE = 2400  # the solver steps per second that made the training data
 
 
@@ -25,10 +29,12 @@ class Environment(NamedTuple):
     gravity: tuple[float, ...] = GRAVITY
     floor_friction: float = FLOOR.friction
     floor_restitution: float = FLOOR.restitution
+    floor_height: float = FLOOR.height
 
     def __str__(self) -> str:
         gravity = ", ".join(f"{value + 0.0:g}" for value in self.gravity)
-        return f"gravity ({gravity}), floor friction {self.floor_friction:g} and restitution {self.floor_restitution:g}"
+        floor = f"floor friction {self.floor_friction:g} and restitution {self.floor_restitution:g}"
+        return f"gravity ({gravity}), {floor}" + (f" at z = {self.floor_height:g}" if self.floor_height else "")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -84,7 +90,21 @@ class Recording:
 
     @property
     def floor(self) -> Floor:
-        return Floor(self.floor_height or 0.0, self.environment.floor_friction, self.environment.floor_restitution)
+        environment = self.environment
+        return Floor(environment.floor_height, environment.floor_friction, environment.floor_restitution)
+
+    @property
+    def details(self) -> dict[str, np.ndarray]:
+        """Those of `DETAILS` that it states."""
+        return {key: value for key in DETAILS if (value := getattr(self, key)) is not None}
+
+    @property
+    def is_driven(self) -> Bool[np.ndarray, " bodies"]:
+        """The bodies that more than gravity and contacts move: kinematic ones, and those with forces or torques."""
+        driven = np.zeros(self.num_bodies, bool) if self.kinematic is None else self.kinematic
+        for track in (self.forces, self.torques):
+            driven = driven if track is None else driven | track.any(axis=(0, 2))
+        return driven
 
     def controls(self, stride: int = 1) -> Control:
         """The mean force and torque over each step of `stride` frames from frame 0: [steps, bodies, 3], or None."""
@@ -95,7 +115,7 @@ class Recording:
         )
 
     def initial_velocities(self) -> tuple[Float[np.ndarray, "bodies 3"], Float[np.ndarray, "bodies 3"]]:
-        """Linear and angular, at frame 0. A dataset's scene has only poses, so they come from two frames."""
+        """Linear and angular, at frame 0. If they are not stated, they come from two frames."""
         if self.velocities is not None and self.angular_velocities is not None:
             return self.velocities[0], self.angular_velocities[0]
         seconds = 1 / self.frame_rate

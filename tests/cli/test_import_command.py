@@ -149,7 +149,21 @@ def test_other_axes_units_or_rates_get_a_warning(capsys, changes, seen):
         ({"positions": np.zeros((1, MAX_BODIES + 1, 3))}, "bodies are past the limit"),
         ({"positions": np.zeros((MAX_FRAMES + 1, 1, 3))}, "frames are past the limit"),
         ({"frame_rate": 0}, "frame rate is 0"),
-        ({"gravity": [0, -9.81, 0]}, "gravity is (0, -9.81, 0)"),
+        ({"gravity": -9.81}, "one number points downwards. Give 9.81"),
+        ({"gravity": [0, -9.81]}, "gravity has shape [2]"),
+        ({"gravity": np.nan}, "gravity holds nan"),
+        ({"floor_height": np.inf}, "floor_height holds inf"),
+        ({"floor_height": 40}, "wholly under the floor at frame 0. Lengths are read in metres with z up"),
+        ({"velocities": SCENE.positions[1:]}, "velocities has shape [39, 2, 3], but [40, 2, 3]"),
+        ({"angular_velocities": np.nan * SCENE.positions}, "body 0: angular_velocities holds nan at frame 0"),
+        ({"forces": SCENE.positions[2:]}, "forces has 38 rows, but 40 frames need 39 or 40"),
+        ({"torques": np.inf * SCENE.positions}, "body 0: torques holds inf"),
+        ({"force": SCENE.positions}, "nearly 'forces'"),
+        ({"kinematic": [0, 2]}, "True or False"),
+        ({"inertia": np.ones((2, 3))}, "inertia has shape [2, 3], but [2, 3, 3]"),
+        ({"inertia": [0.01 * np.eye(3), -np.eye(3)]}, "body 1: no body has its inertia"),
+        ({"inertia": [810 * np.eye(3)] * 2}, "body 0: its inertia of 810 is too large"),
+        ({"centres_of_mass": [[0, 0, 0], [0, 0, 26]]}, "body 1: its centre of mass [0.0, 0.0, 26.0] lies outside"),
         ({"format_version": 2}, "format version 2"),
         ({"frame_rate": None, "framerate": 60}, "'framerate' is unknown, but it is nearly 'frame_rate'"),
         ({"gravty": [0, 0, -3.7]}, "'gravty' is unknown, but it is nearly 'gravity'"),
@@ -194,7 +208,7 @@ def test_a_bad_kubric_body_is_named(capsys, changes, cause):
         ("a.json.gz", gzip.compress(json.dumps(kubric()).encode())[:-9], "complete and valid JSON"),
         ("a.json.gz", gzip.compress(b" " * 2**21), "past the limit"),
         ("a.json", b"[1, 2]", "lacks `instances`"),
-        ("a.json", json.dumps(kubric(gravity=[0, 0, 0])).encode(), "gravity is (0, 0, 0)"),
+        ("a.json", json.dumps(kubric(gravity=[0, 0])).encode(), "gravity has shape [2]"),
         ("a.json", json.dumps(kubric(Gravity=[0, 0, 0])).encode(), "nearly 'gravity'"),
         ("a.json", b'{"metadata": {"frame_rate": 240, "frame_rate": 60}}', "'frame_rate' is given twice"),
         ("a.npz", b"PK\3\4 cut short", "not a complete .npz"),
@@ -218,18 +232,22 @@ def test_inputs_that_do_not_fit_together_are_refused(capsys):
     assert "could be" in refusal(capsys, "a.npz")
 
 
-def test_the_stated_world_is_kept_and_other_keys_pass(capsys):
-    save("a.npz", gravity=[0, 0, -9.81], floor_friction=0.9, mask=[1, 1], speed=3, velocities=SCENE.positions[1:])
+def test_the_stated_world_is_kept_and_other_keys_pass():
+    save("a.npz", gravity=[0, 0, -9.81], floor_friction=0.9, mask=[1, 1], speed=3)
     content = kubric(gravity=[0, 0, -9.7], speed=3)
     content["flags"] |= {"floor_friction": 0.6, "floor_restitution": 0}
     Path("b.json").write_text(json.dumps(content))
     assert run("a.npz", "b.json", "--split", "test") == run("a.npz", "b.json", "--split", "test") == 0
     worlds = [scene.environment for scene in open_dataset("out", split="test").recordings]
-    assert worlds == [((0, 0, -9.81), 0.9, 0.5), ((0, 0, -9.7), 0.6, 0)]
+    assert worlds == [((0, 0, -9.81), 0.9, 0.5, 0), ((0, 0, -9.7), 0.6, 0, 0)]
 
+
+def test_a_repeated_import_with_nearly_the_same_gravity_is_refused(capsys):
+    save("a.npz", gravity=9.81)
+    assert run("a.npz", "--split", "test") == 0
     before = snapshot(Path("out"))
-    save("a.npz", floor_friction=0.9)
-    assert run("a.npz", "b.json", "--split", "test") == 1
+    save("a.npz")
+    assert run("a.npz", "--split", "test") == 1
     assert "scene a has gravity (0, 0, -9.81)" in capsys.readouterr().err
     assert snapshot(Path("out")) == before
 

@@ -10,8 +10,9 @@ from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.data import point_orders
 from rigidformer_jax.data.dataset import available_splits, content_digest, open_dataset
+from rigidformer_jax.data.manifest import Origin
 from rigidformer_jax.data.splits import SEEDS
-from rigidformer_jax.engines.recording import Recording
+from rigidformer_jax.engines.recording import LOADS, VELOCITIES, Environment, Recording
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import sha256
 from rigidformer_jax.geometry.farthest import farthest_point_order
@@ -135,7 +136,7 @@ def test_a_corrupt_foreign_or_missing_file_is_named(tmp_path, relative):
 @pytest.mark.parametrize(
     ("manifest", "cause"),
     [
-        ('{"format_version": 2}', ": format version 2"),
+        ('{"format_version": 3}', ": format version 3"),
         ('{"configs": {', " .*damaged"),
         ("[]", " .*damaged"),
         ('{"name": "a web app"}', " .*not a dataset's manifest"),
@@ -160,11 +161,36 @@ def test_asking_for_what_is_not_there_lists_what_is(tmp_path):
         open_dataset(tmp_path, split="test").window("movi_1", start=0, frames=2, stride=1)
 
 
-def test_a_scenes_world_is_read_back_and_leaves_the_fingerprint_alone(tmp_path):
-    own = dataclasses.replace(falling(3), gravity=(0, 0, -9.81), floor_friction=0.0, floor_restitution=0.9)
-    dataset = open_dataset(write_dataset(tmp_path, scenes={"test": [own, falling(4)]}), split="test")
-    assert [scene.environment for scene in dataset.recordings] == [((0, 0, -9.81), 0, 0.9), ((0, 0, -10), 0.3, 0.5)]
-    assert dataset.fingerprint == content_digest([falling(3), falling(4)], MESHES)
+def version(folder):
+    return json.loads((folder / "manifest.json").read_text())["format_version"]
+
+
+@pytest.mark.parametrize(
+    ("source", "stated"),
+    [("imported", {}), ("procedural", {"floor_friction": 0.0, "velocities": falling(3).positions})],
+)
+def test_what_version_1_can_hold_keeps_its_version_and_fingerprint(tmp_path, source, stated):
+    own = dataclasses.replace(falling(3), gravity=(0, 0, -9.81), **stated)
+    dataset = open_dataset(write_dataset(tmp_path, scenes={"test": [own]}, origin=Origin(source)), split="test")
+    assert (dataset.recordings[0].environment, dataset.recordings[0].details) == (own.environment, {})
+    assert (version(tmp_path), dataset.fingerprint) == (1, content_digest([falling(3)], MESHES))
+
+
+def test_all_else_is_read_back_with_a_new_version_and_its_own_fingerprint(tmp_path):
+    changes = [(key, falling(5).positions * k) for key in (*VELOCITIES, *LOADS) for k in (1, 2)]
+    changes += [(key, k) for key in ("floor_height", "floor_friction", "floor_restitution") for k in (0.1, 0.2)]
+    changes += [("gravity", (0, 0, -1.6)), ("gravity", (0, 1.0, -10)), ("kinematic", np.array([True, False]))]
+    changes += [("inertia", np.array([np.eye(3), np.nan * np.eye(3)])), ("centres_of_mass", np.eye(2, 3))]
+    fingerprints = {content_digest([falling(3), falling(4)], MESHES)}
+    for index, (key, value) in enumerate(changes):
+        scenes = [dataclasses.replace(falling(3), **{key: value}), falling(4)]
+        folder = write_dataset(write_dataset(tmp_path / str(index), scenes={"test": scenes}), "later")
+        dataset = open_dataset(folder, "own", split="test")
+        np.testing.assert_array_equal(getattr(dataset.recordings[0], key), value, strict=True)
+        assert (dataset.recordings[1].environment, dataset.recordings[1].details) == (Environment(), {})
+        assert (version(folder), dataset.fingerprint) == (2, content_digest(scenes, MESHES, detailed=True))
+        fingerprints.add(dataset.fingerprint)
+    assert len(fingerprints) == 1 + len(changes)
 
 
 def test_the_fingerprint_that_runs_have_recorded_stays():

@@ -1,4 +1,4 @@
-"""Checks that a recording follows the model's conventions: metres, z up, its gravity and a floor at z = 0."""
+"""Checks that a recording makes sense in metres with z up, and fits the gravity and the floor that it states."""
 
 import math
 from collections.abc import Mapping
@@ -8,28 +8,34 @@ from jaxtyping import Bool, Float
 from scipy.ndimage import maximum_filter1d
 
 from rigidformer_jax.data.importing.readers import FLOOR_KEYS
-from rigidformer_jax.engines.recording import Recording
+from rigidformer_jax.data.importing.velocities import check_velocities
+from rigidformer_jax.engines.recording import LOADS, VELOCITIES, Recording
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.geometry.quaternions import rotation_matrix
-from rigidformer_jax.scene.checks import MAX_SCENE_POINTS, check_finite, check_limit, check_properties
-from rigidformer_jax.scene.environment import GRAVITY, GRAVITY_TOLERANCE
+from rigidformer_jax.scene.checks import (
+    MAX_SCENE_POINTS,
+    check_finite,
+    check_limit,
+    check_mass_distribution,
+    check_properties,
+)
 
 MIN_FRAMES = 3
-_CONVENTIONS = f"The model expects z up, a floor at z = 0, lengths in metres and gravity (0, 0, {GRAVITY[2]:g})."
 _LENGTH_TOLERANCE = 0.02  # admits quaternions written with two decimals
 # A body touches the floor to within this fraction of its length. A real cube, tracked by cameras, sinks by up to 6%.
 _TOUCH = 0.1
-_MIN_TOUCH = 0.01  # m
+# A tracker's error does not shrink with the body, so a small one gets this many metres, up to this fraction.
+_MIN_TOUCH, _MAX_TOUCH = 0.01, 0.3
 # An engine may notice an impact this late, and push the body out this slowly.
 _ENGINE_STEP, _RECOVERY = 0.02, 0.25  # s
-_AT_REST = 0.25  # s, in which a body that nothing supports moves by 7 cm or more
-_LONGEST_LIKELY = 10.0  # m
+_AT_REST = 0.3125  # m: bodies are at rest if they stay level for as long as this fall takes, which is 0.25 s on Earth
+_LONGEST_LIKELY = 5.0  # m
 _HEIGHTS_AT_ONCE = 2**20
 
 
 def check_recording(recording: Recording, meshes: Mapping[str, Mesh]) -> str | None:
-    """Fails if the recording breaks those conventions, and returns a warning if it only seems to."""
+    """Fails if the recording does not, and returns a warning if it only seems not to."""
     if recording.num_frames < MIN_FRAMES:
         raise InputError(
             f"it has {recording.num_frames} frames, but at least {MIN_FRAMES} are needed: two to start from, "
@@ -37,29 +43,50 @@ def check_recording(recording: Recording, meshes: Mapping[str, Mesh]) -> str | N
         )
     if not 0 < recording.frame_rate < 2**31:
         raise InputError(f"its frame rate is {recording.frame_rate:g}, but it must be positive and below 2^31.")
-    if not np.linalg.norm(np.subtract(recording.gravity, GRAVITY)) <= GRAVITY_TOLERANCE:
-        raise InputError(
-            f"its gravity is {_vector(np.array(recording.gravity))}. {_CONVENTIONS} Convert the recording."
-        )
+    check_finite(np.array(recording.gravity), "gravity")
+    check_finite(np.array(recording.floor.height), "floor_height")
     for key in FLOOR_KEYS:
         if not 0 <= (value := getattr(recording.environment, key)) < np.inf:
             raise InputError(f"its {key} is {value:g}, but it must be finite and not negative.")
     check_limit(sum(len(meshes[shape].vertices) for shape in recording.shape), MAX_SCENE_POINTS, "points in one scene")
     for body in range(recording.num_bodies):
         with naming(f"body {body}"):
-            _check_body(recording, body)
+            _check_body(recording, body, meshes[recording.shape[body]])
     fit = _FloorFit(recording, meshes)
     fit.check()
+    check_velocities(recording, meshes)
     return _gravity_warning(recording, fit.is_clear)
 
 
-def _check_body(recording: Recording, body: int) -> None:
+def _conventions(recording: Recording) -> str:
+    return (
+        f"Lengths are read in metres with z up, `floor_height` as {recording.floor.height:g} "
+        f"and `gravity` as {_vector(np.array(recording.gravity))}."
+    )
+
+
+def _check_body(recording: Recording, body: int, mesh: Mesh) -> None:
     check_properties(recording.mass[body], recording.friction[body], recording.restitution[body])
     size, positions, quaternions = recording.size[body], recording.positions[:, body], recording.quaternions[:, body]
     if not 0 < size < np.inf:
         raise InputError(f"its size is {size:g}, but it must be positive and finite.")
     check_finite(positions, "positions", "frame")
     check_finite(quaternions, "quaternions", "frame")
+    details = recording.details
+    for key in filter(details.__contains__, (*VELOCITIES, *LOADS)):
+        check_finite(details[key][:, body], key, "frame")
+    centre, inertia = (
+        None if values is None or np.isnan(values[body]).all() else values[body]
+        for values in (recording.centres_of_mass, recording.inertia)
+    )
+    check_mass_distribution(size * mesh.vertices, centre, inertia)
+    if inertia is not None:
+        # No mass is farther from the centre than the body is long. Too little is possible, with a heavy core.
+        most = recording.mass[body] * np.sum((size * np.ptp(mesh.vertices, axis=0)) ** 2)
+        if np.trace(inertia) / 2 > most:
+            raise InputError(
+                f"its inertia of {np.trace(inertia) / 3:.3g} is too large for its mass and size. Give it in kg m^2."
+            )
 
     lengths = np.linalg.norm(quaternions.astype(np.float64), axis=1)
     if (wrong := np.abs(lengths - 1) > _LENGTH_TOLERANCE).any():
@@ -80,19 +107,21 @@ def _gravity_warning(recording: Recording, is_clear: Bool[np.ndarray, "frames bo
     magnitude = np.linalg.norm(acceleration[1:], axis=-1)
     change = np.linalg.norm(np.diff(acceleration, axis=0), axis=-1)
     steady = (magnitude > 0.1) & (change < 0.05 * magnitude)
-    if (steady & (np.linalg.norm(acceleration[1:] - recording.gravity, axis=-1) < 2 * GRAVITY_TOLERANCE)).any():
+    steady &= ~recording.is_driven
+    g = np.linalg.norm(recording.gravity)
+    if (steady & (np.linalg.norm(acceleration[1:] - recording.gravity, axis=-1) < 0.1 * g)).any():
         return None
     # Friction slows a body steadily too, whether it slides on the floor or on another body.
     speeds_up = np.sum(acceleration[1:] * (positions[2:-1] - positions[1:-2]), axis=-1) > 0
     # Sideways, a body that rolls or is dragged on another speeds up too, but gently.
-    speeds_up &= (np.abs(acceleration[1:, :, 2]) > magnitude / 2) | (magnitude > -GRAVITY[2] / 2)
+    speeds_up &= (np.abs(acceleration[1:, :, 2]) > magnitude / 2) | (magnitude > g / 2)
     clear = is_clear[::lag]
     odd = acceleration[1:][steady & speeds_up & clear[:-3] & clear[1:-2] & clear[2:-1] & clear[3:]]
     if not len(odd):
         return None
     return (
         f"its bodies accelerate at {_vector(np.median(odd, axis=0))} m/s^2, and none falls freely. "
-        f"Check the axes, the units and frame_rate. {_CONVENTIONS}"
+        f"Check the axes, the units and frame_rate. {_conventions(recording)}"
     )
 
 
@@ -101,7 +130,7 @@ def _vector(values: Float[np.ndarray, " 3"]) -> str:
 
 
 class _FloorFit:
-    """Whether bodies fit the floor. Where they do not, their meshes or conventions are other than stated."""
+    """Whether free bodies fit the floor. Where they do not, their meshes or conventions are other than stated."""
 
     def __init__(self, recording: Recording, meshes: Mapping[str, Mesh]) -> None:
         self._recording = recording
@@ -110,8 +139,8 @@ class _FloorFit:
         ]
         self._lengths = np.array([np.ptp(points, axis=0).max() for points in self._points])
         self._radii = np.sqrt([np.einsum("ij,ij->i", points, points).max() for points in self._points])
-        self._touch = np.maximum(_TOUCH * self._lengths, _MIN_TOUCH)
-        self._heights = recording.positions[..., 2].astype(np.float64)
+        self._touch = np.maximum(_TOUCH * self._lengths, np.minimum(_MIN_TOUCH, _MAX_TOUCH * self._lengths))
+        self._heights = recording.positions[..., 2].astype(np.float64) - recording.floor.height
         self._gaps = self._gaps_for(recording.quaternions)
 
     @property
@@ -120,14 +149,19 @@ class _FloorFit:
         return self._gaps > self._touch
 
     def check(self) -> None:
-        rate = self._recording.frame_rate
-        if (buried := self._heights + self._radii < 0).any():
+        rate, is_free, conventions = (
+            self._recording.frame_rate,
+            ~self._recording.is_driven,
+            _conventions(self._recording),
+        )
+        if (buried := is_free & (self._heights + self._radii < 0)).any():
             frame, body = np.argwhere(buried)[0]
-            raise InputError(f"body {body}: it is wholly under the floor at frame {frame}. {_CONVENTIONS}")
+            raise InputError(f"body {body}: it is wholly under the floor at frame {frame}. {conventions}")
 
         speeds = np.abs(np.diff(self._heights, axis=0, append=self._heights[-1:])) * rate
         nearby = 2 * min(math.ceil(_RECOVERY * rate), len(speeds)) + 1
         allowed = np.maximum(self._touch, _ENGINE_STEP * maximum_filter1d(speeds, nearby, axis=0))
+        allowed[:, ~is_free] = np.inf
         if (sunk := -self._gaps > allowed).any():
             frame, body = np.unravel_index(np.where(sunk, self._gaps, 0).argmin(), sunk.shape)
             raise InputError(
@@ -135,15 +169,18 @@ class _FloorFit:
                 + self._likely_cause(int(body), allowed)
             )
 
+        # A driven body may hover, and carry the others.
+        if not (is_free.all() and (g := -self._recording.gravity[2]) > 0):
+            return
         # Only at the end, since a body may be held before it is dropped.
-        last = max(3, math.ceil(_AT_REST * rate) + 1)
+        last = max(3, math.ceil(min(math.sqrt(2 * _AT_REST / g) * rate, len(speeds))) + 1)
         is_level = len(speeds) >= last and np.ptp(self._heights[-last:], axis=0).max() < _MIN_TOUCH
         if is_level and self.is_clear[-last:].all():
             final = np.array([-1])
             lowest = min(self._gap(body, self._recording.quaternions, final)[0] for body in range(len(self._points)))
             raise InputError(
-                f"its bodies come to rest {lowest:.3g} m above the floor. Their floor may be elsewhere, "
-                f"or their meshes times `size` too small. {_CONVENTIONS}"
+                f"its bodies come to rest {lowest:.3g} m above the floor. Their `floor_height` may be "
+                f"{lowest + self._recording.floor.height:.4g}, or their meshes times `size` too small. {conventions}"
             )
 
     def _likely_cause(self, body: int, allowed: Float[np.ndarray, "frames bodies"]) -> str:
@@ -153,14 +190,16 @@ class _FloorFit:
                     "All bodies fit with the quaternions in another order. "
                     "By default w is read first, and with --quaternions xyzw last."
                 )
-        if self._lengths[body] > _LONGEST_LIKELY:
+        # A mesh in millimetres dwarfs the height at which its origin stands.
+        length, height = self._lengths[body], self._heights[:, body].max()
+        if length > _LONGEST_LIKELY and 1e-4 * length < height < 0.1 * length:
             return (
-                f"It is {self._lengths[body]:.4g} m long, so its mesh is probably not in metres. "
+                f"It is {length:.4g} m long, so its mesh is probably not in metres. "
                 "`size` is the factor on the mesh, such as 0.001 for one in millimetres."
             )
         return (
             "Check that `positions` are those of the mesh's origin, and that `size` is a factor on the mesh. "
-            + _CONVENTIONS
+            + _conventions(self._recording)
         )
 
     def _gaps_for(self, quaternions: Float[np.ndarray, "frames bodies 4"]) -> Float[np.ndarray, "frames bodies"]:

@@ -14,8 +14,10 @@ import numpy as np
 from rigidformer_jax.data.dataset import content_digest, open_dataset
 from rigidformer_jax.data.importing.checks import check_recording
 from rigidformer_jax.data.importing.readers import SUFFIXES, read_kubric, read_recording, without_suffix
+from rigidformer_jax.data.importing.velocities import with_both_velocities
 from rigidformer_jax.data.manifest import Origin
 from rigidformer_jax.data.splits import SEEDS, SPLITS
+from rigidformer_jax.data.tables import is_detailed
 from rigidformer_jax.data.writer import writing
 from rigidformer_jax.engines.kubasic import MESH_FILE, path_in_dataset
 from rigidformer_jax.engines.recording import Recording
@@ -56,7 +58,8 @@ def import_dataset(
     scenes = {path: replace(s, name=s.name.encode(errors="backslashreplace").decode()) for path, s in scenes.items()}
     splits = {split: list(scenes.values())} if split else assign_splits(scenes)
 
-    digests = json.dumps({key: content_digest(members, shapes) for key, members in splits.items()})
+    detailed = any(map(is_detailed, scenes.values()))
+    digests = json.dumps({key: content_digest(members, shapes, detailed=detailed) for key, members in splits.items()})
     overlap = sum(map(len, splits.values())) > len(scenes)
     origin = Origin("imported", inputs_sha256=hashlib.sha256(digests.encode()).hexdigest(), splits_overlap=overlap)
     with writing(Path(out), name, origin) as writer:
@@ -98,7 +101,7 @@ def assign_splits(scenes: Mapping[Path, Recording]) -> dict[str, list[Recording]
 
 
 def _check_same_environments(splits: Mapping[str, Sequence[Recording]], out: PathLike, name: str) -> None:
-    """The digest of the inputs leaves the environment out, so it cannot tell that a repeated import states another."""
+    """The digest of the inputs may leave gravity out, and then cannot tell that a repeated import states another."""
     for split, members in splits.items():
         for held, given in zip(open_dataset(out, name, split=split).recordings, members, strict=True):
             if held.environment != given.environment:
@@ -141,13 +144,14 @@ def _read_all(
     meshes: dict[str, Mesh] = {}
     warnings = []
     for path in with_progress(paths, "Reading"):
-        recording = recordings[path] = _read(path, mesh_of, order)
+        recording = _read(path, mesh_of, order)
         with naming(path):
             for body, shape in enumerate(recording.shape):
                 with naming(f"body {body}"):
                     meshes[shape] = mesh_of(shape)
             if warning := check_recording(recording, meshes):
                 warnings.append(f"{path}: {warning}")
+            recordings[path] = with_both_velocities(recording, meshes)
             if recording.frame_rate != (rate := recordings[paths[0]].frame_rate):
                 raise InputError(
                     f"its frame rate is {recording.frame_rate}, but that of {paths[0]} is {rate}. "

@@ -11,7 +11,15 @@ import numpy as np
 from jaxtyping import Float
 
 from rigidformer_jax.engines.movi import NUM_FRAMES, VARIANTS
-from rigidformer_jax.engines.recording import PROPERTIES, Environment, Recording
+from rigidformer_jax.engines.recording import (
+    BODY_DETAILS,
+    DETAILS,
+    LOADS,
+    PROPERTIES,
+    VELOCITIES,
+    Environment,
+    Recording,
+)
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.scene import checks
@@ -44,7 +52,7 @@ def without_suffix(path: Path) -> Path:
 
 def _from_arrays(arrays: Mapping[str, Any], name: str, seed: int | None = None) -> Recording:
     checks.check_version_field(arrays, FORMAT_VERSION)
-    checks.refuse_near_misses(arrays, [*_NPZ_KEYS, *Environment._fields, "format_version"])
+    checks.refuse_near_misses(arrays, [*_NPZ_KEYS, *Environment._fields, *DETAILS, "format_version"])
     if missing := [key for key in _NPZ_KEYS if key not in arrays]:
         raise InputError(f"it lacks {', '.join(missing)}. A recording has {', '.join(_NPZ_KEYS)}.")
 
@@ -59,13 +67,35 @@ def _from_arrays(arrays: Mapping[str, Any], name: str, seed: int | None = None) 
     if shape.dtype.kind not in "US" or shape.shape != (bodies,):
         raise InputError(f"shape must hold one string for each of the {bodies} bodies: the name of its mesh.")
     fields: dict[str, Any] = {key: shaped(arrays[key], (bodies,), key).astype(np.float64) for key in PROPERTIES}
-    scalars = [key for key in (*FLOOR_KEYS, "frame_rate") if key in arrays]
+    scalars = [key for key in (*FLOOR_KEYS, "floor_height", "frame_rate") if key in arrays]
     fields |= {key: float(shaped(np.squeeze(arrays[key]), (), key)) for key in scalars}
-    fields["gravity"] = tuple(shaped(arrays.get("gravity", GRAVITY), (3,), "gravity").astype(np.float64).tolist())
+    fields["gravity"] = _gravity(arrays.get("gravity", GRAVITY))
     with np.errstate(over="ignore"):  # What float32 cannot hold becomes infinite, and is reported as that.
         positions, quaternions = positions.astype(np.float32), quaternions.astype(np.float32)
+        fields |= {key: _detail(key, arrays[key], frames, bodies) for key in DETAILS if key in arrays}
     names = tuple(item.decode(errors="replace") if isinstance(item, bytes) else item for item in shape.tolist())
     return Recording(name=name, seed=seed, positions=positions, quaternions=quaternions, shape=names, **fields)
+
+
+def _gravity(value: Any) -> tuple[float, ...]:
+    given = np.squeeze(checks.as_array(value, "gravity")).astype(np.float64)
+    if given.ndim == 0 and given < 0:
+        raise InputError(f"its gravity is {given:g}, but one number points downwards. Give {-given:g}, or a vector.")
+    return tuple((shaped(checks.gravity_vector(given), (3,), "gravity") + 0.0).tolist())
+
+
+def _detail(key: str, value: Any, frames: int, bodies: int) -> np.ndarray:
+    if key in VELOCITIES:
+        return shaped(value, (frames, bodies, 3), key).astype(np.float32)
+    if key in LOADS:
+        track = shaped(value, (None, bodies, 3), key).astype(np.float32)
+        if len(track) not in (frames - 1, frames):
+            raise InputError(f"{key} has {len(track)} rows, but {frames} frames need {frames - 1} or {frames}.")
+        return np.pad(track, ((0, frames - len(track)), (0, 0), (0, 0)))
+    array = shaped(value, (bodies, *BODY_DETAILS[key]), key)
+    if key == "kinematic" and not np.isin(array, (0, 1)).all():
+        raise InputError("kinematic must be True or False for each body.")
+    return array.astype(bool if key == "kinematic" else np.float64)
 
 
 def read_kubric(path: Path, mesh_of: Callable[[str], Mesh]) -> Recording:
