@@ -60,7 +60,7 @@ def import_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=Path,
         metavar="INPUT",
-        help="an .npz recording, Kubric's metadata.json (or .json.gz), or a folder to search for them",
+        help="an .npz recording, a CSV of timed poses, Kubric's metadata.json(.gz), or a folder to search for them",
     )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the dataset's folder")
     parser.add_argument(
@@ -79,8 +79,21 @@ def import_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--quaternions",
         choices=("wxyz", "xyzw"),
-        default="wxyz",
-        help="their order in the files (default: wxyz, as in Kubric; PyBullet and SciPy have xyzw)",
+        help="their order in arrays (default: wxyz, as in Kubric; PyBullet and SciPy have xyzw), "
+        "and in a CSV whose columns are only numbered",
+    )
+    parser.add_argument(
+        "--setup",
+        type=Path,
+        metavar="FILE",
+        help="JSON that gives the shapes, masses, friction, gravity and floor for CSV files "
+        "(default: the setup.json beside them)",
+    )
+    parser.add_argument(
+        "--frame-rate",
+        type=float,
+        metavar="HZ",
+        help="the rate to which CSV files are resampled (default: the one at which they were recorded)",
     )
 
 
@@ -89,6 +102,13 @@ def run_import(args: argparse.Namespace) -> None:
     from rigidformer_jax.data.manifest import Manifest
 
     import_dataset(
-        args.inputs, args.out, meshes=args.meshes, name=args.dataset, split=args.split, quaternions=args.quaternions
+        args.inputs,
+        args.out,
+        meshes=args.meshes,
+        name=args.dataset,
+        split=args.split,
+        quaternions=args.quaternions,
+        setup=args.setup,
+        frame_rate=args.frame_rate,
     )
     say(Manifest.read(args.out).describe(args.dataset))

@@ -212,7 +212,7 @@ def test_a_bad_kubric_body_is_named(capsys, changes, cause):
         ("a.json", json.dumps(kubric(Gravity=[0, 0, 0])).encode(), "nearly 'gravity'"),
         ("a.json", b'{"metadata": {"frame_rate": 240, "frame_rate": 60}}', "'frame_rate' is given twice"),
         ("a.npz", b"PK\3\4 cut short", "not a complete .npz"),
-        ("a.csv", b"x,y,z", "must end in"),
+        ("a.xlsx", b"x,y,z", "must end in"),
     ],
     ids=range(9),
 )
@@ -240,6 +240,29 @@ def test_the_stated_world_is_kept_and_other_keys_pass():
     assert run("a.npz", "b.json", "--split", "test") == run("a.npz", "b.json", "--split", "test") == 0
     worlds = [scene.environment for scene in open_dataset("out", split="test").recordings]
     assert worlds == [((0, 0, -9.81), 0.9, 0.5, 0), ((0, 0, -9.7), 0.6, 0, 0)]
+
+
+def test_what_a_lab_states_is_read_back_and_tells_imports_apart(capsys):
+    stated = {
+        "velocities": np.gradient(SCENE.positions, 1 / 240, axis=0),
+        "forces": SCENE.positions,
+        "inertia": np.array([0.01 * np.eye(3)] * 2),
+        "centres_of_mass": np.full((2, 3), 0.01),
+        "kinematic": np.array([True, False]),
+        "floor_height": 0.75,
+    }
+    save("train/a.npz", **stated, torques=SCENE.positions[1:], gravity=3.7)
+    assert run(".") == run(".") == 0
+    assert (names(), capsys.readouterr().err) == ({"train": ["a"]}, "")
+    (scene,) = open_dataset("out", split="train").recordings
+    for key, value in stated.items():
+        np.testing.assert_array_equal(getattr(scene, key), value, strict=True)
+    np.testing.assert_array_equal(scene.controls().torques, SCENE.positions[1:])
+    assert scene.gravity == (0, 0, -3.7) and scene.angular_velocities.any()
+
+    save("train/a.npz", **stated, gravity=3.7)
+    assert run(".") == 1
+    assert "made from other files" in capsys.readouterr().err
 
 
 def test_a_repeated_import_with_nearly_the_same_gravity_is_refused(capsys):

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy.ndimage import maximum_filter1d
 
-from rigidformer_jax.data.importing.readers import FLOOR_KEYS
+from rigidformer_jax.data.importing.readers import FLOOR_KEYS, MIN_FRAMES, QUATERNION_TOLERANCE
 from rigidformer_jax.data.importing.velocities import check_velocities
 from rigidformer_jax.engines.recording import LOADS, VELOCITIES, Recording
 from rigidformer_jax.errors import InputError, naming
@@ -21,8 +21,6 @@ from rigidformer_jax.scene.checks import (
     check_properties,
 )
 
-MIN_FRAMES = 3
-_LENGTH_TOLERANCE = 0.02  # admits quaternions written with two decimals
 # A body touches the floor to within this fraction of its length. A real cube, tracked by cameras, sinks by up to 6%.
 _TOUCH = 0.1
 # A tracker's error does not shrink with the body, so a small one gets this many metres, up to this fraction.
@@ -32,6 +30,10 @@ _ENGINE_STEP, _RECOVERY = 0.02, 0.25  # s
 _AT_REST = 0.3125  # m: bodies are at rest if they stay level for as long as this fall takes, which is 0.25 s on Earth
 _LONGEST_LIKELY = 5.0  # m
 _HEIGHTS_AT_ONCE = 2**20
+
+
+class ConventionError(InputError):
+    """Poses that would fit with other axes, other units or another floor."""
 
 
 def check_recording(recording: Recording, meshes: Mapping[str, Mesh]) -> str | None:
@@ -89,7 +91,7 @@ def _check_body(recording: Recording, body: int, mesh: Mesh) -> None:
             )
 
     lengths = np.linalg.norm(quaternions.astype(np.float64), axis=1)
-    if (wrong := np.abs(lengths - 1) > _LENGTH_TOLERANCE).any():
+    if (wrong := np.abs(lengths - 1) > QUATERNION_TOLERANCE).any():
         raise InputError(
             f"its quaternion at frame {wrong.argmax()} has length {lengths[wrong.argmax()]:.3g}, but it must be 1."
         )
@@ -156,7 +158,7 @@ class _FloorFit:
         )
         if (buried := is_free & (self._heights + self._radii < 0)).any():
             frame, body = np.argwhere(buried)[0]
-            raise InputError(f"body {body}: it is wholly under the floor at frame {frame}. {conventions}")
+            raise ConventionError(f"body {body}: it is wholly under the floor at frame {frame}. {conventions}")
 
         speeds = np.abs(np.diff(self._heights, axis=0, append=self._heights[-1:])) * rate
         nearby = 2 * min(math.ceil(_RECOVERY * rate), len(speeds)) + 1
@@ -164,7 +166,7 @@ class _FloorFit:
         allowed[:, ~is_free] = np.inf
         if (sunk := -self._gaps > allowed).any():
             frame, body = np.unravel_index(np.where(sunk, self._gaps, 0).argmin(), sunk.shape)
-            raise InputError(
+            raise ConventionError(
                 f"body {body}: it is {-self._gaps[frame, body]:.3g} m into the floor at frame {frame}. "
                 + self._likely_cause(int(body), allowed)
             )
@@ -178,7 +180,7 @@ class _FloorFit:
         if is_level and self.is_clear[-last:].all():
             final = np.array([-1])
             lowest = min(self._gap(body, self._recording.quaternions, final)[0] for body in range(len(self._points)))
-            raise InputError(
+            raise ConventionError(
                 f"its bodies come to rest {lowest:.3g} m above the floor. Their `floor_height` may be "
                 f"{lowest + self._recording.floor.height:.4g}, or their meshes times `size` too small. {conventions}"
             )

@@ -13,7 +13,9 @@ import numpy as np
 
 from rigidformer_jax.data.dataset import content_digest, open_dataset
 from rigidformer_jax.data.importing.checks import check_recording
+from rigidformer_jax.data.importing.csv_recordings import CSV_SUFFIXES, SETUP, find_setup, read_take
 from rigidformer_jax.data.importing.readers import SUFFIXES, read_kubric, read_recording, without_suffix
+from rigidformer_jax.data.importing.resampling import usual_rate
 from rigidformer_jax.data.importing.velocities import with_both_velocities
 from rigidformer_jax.data.manifest import Origin
 from rigidformer_jax.data.splits import SEEDS, SPLITS
@@ -37,22 +39,34 @@ def import_dataset(
     meshes: PathLike | None = None,
     name: str = "imported",
     split: str | None = None,
-    quaternions: str = "wxyz",
+    quaternions: str | None = None,
+    setup: PathLike | None = None,
+    frame_rate: float | None = None,
 ) -> Path:
     """Adds the recordings in `inputs`, which are files or folders, to the folder `out` as dataset `name`.
 
-    `meshes` is the folder of their meshes; by default, the one that holds the inputs. `split` puts all scenes into one
-    split. Without it, `assign_splits` divides them. `quaternions` is the order in the files: "wxyz" or "xyzw".
+    Args:
+        meshes: the folder of their meshes; by default, the one that holds the inputs.
+        split: puts all scenes into one split. Without it, `assign_splits` divides them.
+        quaternions: their order, "wxyz" or "xyzw", in files that do not name it. Arrays have "wxyz" by default.
+        setup: describes the bodies and the world of CSV files; by default, the `setup.json` nearest to each.
+        frame_rate: in Hz, to which CSV files are resampled; by default, the one at which most was recorded.
+
+    Returns:
+        `out`.
     """
     if split not in (None, *SPLITS):
         raise InputError(f"there is no split {split!r}. Choose one of {', '.join(SPLITS)}.")
-    if quaternions not in ("wxyz", "xyzw"):
+    if quaternions not in (None, "wxyz", "xyzw"):
         raise InputError(f"the order of quaternions is wxyz or xyzw, not {quaternions!r}.")
+    if frame_rate is not None and not 0 < frame_rate < 2**31:
+        raise InputError(f"the frame rate is {frame_rate:g}, but it must be positive and below 2^31.")
     given = [Path(item) for item in inputs]
-    paths = _find_recordings(given)
     root = Path(os.path.commonpath([os.path.abspath(item if item.is_dir() else item.parent) for item in given]))
     mesh_of = functools.cache(functools.partial(_load_shape, root if meshes is None else Path(meshes)))
-    recordings, shapes = _read_all(paths, mesh_of, quaternions)
+    setup_of = functools.partial(find_setup, root=root) if setup is None else lambda _: Path(setup)
+    paths = _find_recordings(given, setup_of)
+    recordings, shapes = _read_all(paths, mesh_of, setup_of, quaternions, frame_rate)
     scenes = _uniquely_named({Path(os.path.relpath(path, root)): recording for path, recording in recordings.items()})
     # A file name need not be UTF-8, but a table's text must.
     scenes = {path: replace(s, name=s.name.encode(errors="backslashreplace").decode()) for path, s in scenes.items()}
@@ -111,7 +125,7 @@ def _check_same_environments(splits: Mapping[str, Sequence[Recording]], out: Pat
                 )
 
 
-def _find_recordings(inputs: Sequence[Path]) -> list[Path]:
+def _find_recordings(inputs: Sequence[Path], setup_of: Callable[[Path], Path | None]) -> list[Path]:
     """Each file once, in the order of the names, with numbers compared by their value."""
     found: dict[Path, Path] = {}
     for item in inputs:
@@ -119,47 +133,71 @@ def _find_recordings(inputs: Sequence[Path]) -> list[Path]:
             raise InputError(f"{item}: there is no such file or folder.")
         paths = [path for path in item.rglob("*") if _is_recording(path.relative_to(item))] if item.is_dir() else [item]
         if not paths:
-            raise InputError(f"{item} holds no recordings: no *.npz, *metadata.json or *metadata.json.gz.")
+            raise InputError(f"{item} holds no recordings: no *.npz, *.csv, *.tsv, *metadata.json or its .gz.")
+        # Beside other recordings, a CSV that nothing describes is more likely an index or their source.
+        if not all(map(_is_csv, paths)) and (others := {p for p in paths if _is_csv(p) and setup_of(p) is None}):
+            notify(f"warning: CSV files without a {SETUP}, such as {min(others)}, are not imported.")
+            paths = [path for path in paths if path not in others]
         found.update((path.resolve(), path) for path in paths)
     return sorted(found.values(), key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), os.path.abspath(path)))
 
 
 def _is_recording(relative: Path) -> bool:
     # Kubric leaves other JSON files beside metadata.json, and macOS leaves hidden copies of every file.
-    endings = tuple(suffix if suffix == ".npz" else f"metadata{suffix}" for suffix in SUFFIXES)
+    endings = (".npz", ".csv", ".tsv", "metadata.json", "metadata.json.gz")
     return relative.name.lower().endswith(endings) and not any(part.startswith(".") for part in relative.parts)
+
+
+def _is_csv(path: Path) -> bool:
+    return path.suffix.lower() in CSV_SUFFIXES
 
 
 def _read(path: Path, mesh_of: Callable[[str], Mesh], order: str) -> Recording:
     if not path.name.lower().endswith(SUFFIXES):
-        raise InputError(f"{path}: a recording's name must end in one of {', '.join(SUFFIXES)}.")
+        raise InputError(f"{path}: a recording's name must end in one of {', '.join(SUFFIXES + CSV_SUFFIXES)}.")
     recording = read_recording(path) if path.suffix.lower() == ".npz" else read_kubric(path, mesh_of)
     return replace(recording, quaternions=np.take(recording.quaternions, [order.index(c) for c in "wxyz"], axis=-1))
 
 
 def _read_all(
-    paths: Sequence[Path], mesh_of: Callable[[str], Mesh], order: str
+    paths: Sequence[Path],
+    mesh_of: Callable[[str], Mesh],
+    setup_of: Callable[[Path], Path | None],
+    order: str | None,
+    frame_rate: float | None,
 ) -> tuple[dict[Path, Recording], dict[str, Mesh]]:
+    """The checked recordings, all at one rate, and their meshes."""
+    arrays, takes = {}, {}
+    for path in with_progress(paths, "Reading"):
+        if _is_csv(path):
+            takes[path] = read_take(path, setup_of(path), quaternions=order, frame_rate=frame_rate)
+        else:
+            arrays[path] = _read(path, mesh_of, order or "wxyz")
+    source = "--frame-rate" if frame_rate else f"that of {next(iter(arrays), '')}"
+    if frame_rate is None:
+        bodies = [samples for take in takes.values() for samples in take.bodies]
+        frame_rate = next(iter(arrays.values())).frame_rate if arrays else usual_rate(bodies)
+
     recordings: dict[Path, Recording] = {}
     meshes: dict[str, Mesh] = {}
     warnings = []
-    for path in with_progress(paths, "Reading"):
-        recording = _read(path, mesh_of, order)
+    for path in with_progress([*arrays, *takes], "Checking"):
+        recording = takes[path].recording(frame_rate) if path in takes else arrays[path]
         with naming(path):
             for body, shape in enumerate(recording.shape):
                 with naming(f"body {body}"):
                     meshes[shape] = mesh_of(shape)
-            if warning := check_recording(recording, meshes):
+            if warning := (takes[path].check if path in takes else check_recording)(recording, meshes):
                 warnings.append(f"{path}: {warning}")
-            recordings[path] = with_both_velocities(recording, meshes)
-            if recording.frame_rate != (rate := recordings[paths[0]].frame_rate):
+            if recording.frame_rate != frame_rate:
                 raise InputError(
-                    f"its frame rate is {recording.frame_rate}, but that of {paths[0]} is {rate}. "
-                    "The model counts time in frames, so a dataset has one rate. Import them as two datasets."
+                    f"its frame rate is {recording.frame_rate}, but {source} is {frame_rate}. "
+                    "A dataset has one rate, and only CSV files are resampled. Import it as another dataset."
                 )
+            recordings[path] = with_both_velocities(recording, meshes)
     if warnings:
         notify(f"warning: {warnings[0]} This applies to {len(warnings)} of {len(paths)} recordings.")
-    return recordings, meshes
+    return {path: recordings[path] for path in paths}, meshes
 
 
 def _load_shape(folder: Path, shape: str) -> Mesh:

@@ -28,6 +28,8 @@ from rigidformer_jax.scene.environment import FRAME_RATE, GRAVITY
 
 SUFFIXES = (".npz", ".json", ".json.gz")
 FORMAT_VERSION = 1
+MIN_FRAMES = 3
+QUATERNION_TOLERANCE = 0.02  # of its length; admits quaternions written with two decimals
 FLOOR_KEYS = ("floor_friction", "floor_restitution")
 _NPZ_KEYS = ("positions", "quaternions", "shape", *PROPERTIES, "frame_rate")
 MAX_JSON_BYTES = 256 * 2**20
@@ -40,7 +42,7 @@ def read_recording(path: Path) -> Recording:
     """A recording whose arrays fit together. Whether its values make sense is checked separately."""
     arrays = checks.read_npz(path)
     with naming(path):
-        return _from_arrays(arrays, without_suffix(path).name)
+        return from_arrays(arrays, without_suffix(path).name)
 
 
 def without_suffix(path: Path) -> Path:
@@ -50,7 +52,7 @@ def without_suffix(path: Path) -> Path:
     return path.parent if path.name == "metadata" else path
 
 
-def _from_arrays(arrays: Mapping[str, Any], name: str, seed: int | None = None) -> Recording:
+def from_arrays(arrays: Mapping[str, Any], name: str, seed: int | None = None) -> Recording:
     checks.check_version_field(arrays, FORMAT_VERSION)
     checks.refuse_near_misses(arrays, [*_NPZ_KEYS, *Environment._fields, *DETAILS, "format_version"])
     if missing := [key for key in _NPZ_KEYS if key not in arrays]:
@@ -101,7 +103,7 @@ def _detail(key: str, value: Any, frames: int, bodies: int) -> np.ndarray:
 def read_kubric(path: Path, mesh_of: Callable[[str], Mesh]) -> Recording:
     """As `read_recording`. It needs the shapes' meshes, since Kubric may give a body's length in place of a factor."""
     with naming(path):
-        content = _section(_read_json(path), "instances", "metadata", "flags")
+        content = _section(read_json(path), "instances", "metadata", "flags")
         instances = _field(content, "instances")
         settings = _section(_field(content, "metadata"), "frame_rate", "gravity")
         flags = _section(content.get("flags"), *FLOOR_KEYS)
@@ -127,11 +129,11 @@ def read_kubric(path: Path, mesh_of: Callable[[str], Mesh]) -> Recording:
             and settings.get("seed") in range(2**31)
         )
         if is_movi:
-            return _from_arrays(arrays, f"movi_{int(settings['seed'])}", seed=int(settings["seed"]))
-        return _from_arrays(arrays, without_suffix(path).name)
+            return from_arrays(arrays, f"movi_{int(settings['seed'])}", seed=int(settings["seed"]))
+        return from_arrays(arrays, without_suffix(path).name)
 
 
-def _read_json(path: Path) -> Any:
+def read_json(path: Path) -> Any:
     try:
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
             content = file.read(MAX_JSON_BYTES + 1)

@@ -19,6 +19,7 @@ Track = Float[np.ndarray, "frames 3"]
 _WINDOW = 0.05  # s. Over single frames, a difference of poses may be mostly noise.
 # Motion within a window that is too little to judge by: in lengths of the body, and in radians.
 _STILL_LENGTHS, _STILL_RADIANS = 0.01, 0.02
+_EVIDENCE = 10  # times that motion, below which even a whole recording shows too little
 # The misfit that is refused if another reading fits three times as well, and the one that is refused in any case.
 _SUSPECT, _WRONG = 0.1, 0.3
 
@@ -30,8 +31,11 @@ def check_velocities(recording: Recording, meshes: Mapping[str, Mesh]) -> None:
     rate, quaternions = recording.frame_rate, recording.quaternions
     arms = rotate(_centres(recording, meshes), quaternions)
     linear, angular = mean_velocities(recording.positions + arms, quaternions, 1 / rate)
+    # A body can hop this far between two frames, which the velocities at the frames do not show.
+    hop = np.linalg.norm(recording.gravity) / rate**2 / 2
     for body, (shape, size) in enumerate(zip(recording.shape, recording.size, strict=True)):
         poses, spin = quaternions[:, body], np.concatenate([angular[:1, body], angular[:, body]])
+        length = size * np.ptp(meshes[shape].vertices, axis=0).max()
         with naming(f"body {body}"):
             if recording.angular_velocities is not None:
                 spin = recording.angular_velocities[:, body].astype(np.float64)
@@ -41,16 +45,17 @@ def check_velocities(recording: Recording, meshes: Mapping[str, Mesh]) -> None:
                 }
                 # Poses cannot show more than half a turn in a frame.
                 limit = np.inf if np.linalg.norm(spin, axis=1).max() > np.pi * rate else _WRONG
-                fit = _Fit(angular[:, body], rate, _STILL_RADIANS)
+                fit = _Fit(angular[:, body], rate, _STILL_RADIANS + hop / length)
                 fit.check(spin, readings, limit, "angular_velocities", "rad/s, in the world frame")
             if recording.velocities is not None:
                 given = recording.velocities[:, body].astype(np.float64)
                 readings = _readings(given, poses, rate) | {
                     "in mm/s": given / 1000,
                     "in cm/s": given / 100,
-                    "those of the mesh's origin": given + np.cross(spin, arms[:, body]),
+                    "those of the mesh's origin (if that is its centre, state `centres_of_mass`)": given
+                    + np.cross(spin, arms[:, body]),
                 }
-                fit = _Fit(linear[:, body], rate, _STILL_LENGTHS * size * np.ptp(meshes[shape].vertices, axis=0).max())
+                fit = _Fit(linear[:, body], rate, _STILL_LENGTHS * length + hop)
                 fit.check(given, readings, _WRONG, "velocities", "m/s, for the centre of mass in the world frame")
 
 
@@ -64,7 +69,8 @@ def with_both_velocities(recording: Recording, meshes: Mapping[str, Mesh]) -> Re
     gravity = np.outer(~recording.is_driven, recording.gravity)
     both = instant_velocities(centres, recording.quaternions, round_bodies, gravity, 1 / recording.frame_rate)
     estimates: dict[str, Any] = {key: track.astype(np.float32) for key, track in zip(VELOCITIES, both, strict=True)}
-    return dataclasses.replace(recording, **estimates | recording.details)
+    estimates.update(recording.details)
+    return dataclasses.replace(recording, **estimates)
 
 
 def _centres(recording: Recording, meshes: Mapping[str, Mesh]) -> Float[np.ndarray, "bodies 3"]:
@@ -111,7 +117,7 @@ class _Fit:
         motion = np.maximum(np.linalg.norm(self._moved, axis=1), np.linalg.norm(nearest, axis=1))
         errors = np.maximum(np.linalg.norm(self._moved - nearest, axis=1) - self._still, 0)
         # Sums, not squares, so that a tracker's brief glitch does not outweigh the rest.
-        return float(errors.sum() / (motion[motion > self._still].sum() + self._still))
+        return float(errors.sum() / (motion[motion > self._still].sum() + _EVIDENCE * self._still))
 
     def _summed(self, velocities: Float[np.ndarray, "steps 3"]) -> Float[np.ndarray, "windows 3"]:
         path = np.cumsum(np.pad(velocities, ((1, 0), (0, 0))), axis=0) / self._rate
