@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rigidformer_jax.data.splits import SPLITS
-from rigidformer_jax.errors import InputError, naming
+from rigidformer_jax.errors import InputError, install_line, naming
 from rigidformer_jax.files import atomic, check_new_file, refuse_existing
 from rigidformer_jax.terminal import notify, say
 
 if TYPE_CHECKING:
+    from rigidformer_jax.data.dataset import Dataset
     from rigidformer_jax.demo.scenes import DemoScene
 
 FORMAT_VERSION = 1  # of the file that `predict` writes
@@ -130,6 +131,10 @@ def evaluate_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--view", choices=_VIEWS, help=described)
     parser.add_argument("--completion", metavar="W", help="completion weights, for that view (default: the bundled)")
     parser.add_argument("--label", metavar="NAME", help="the report's name in `compare`")
+    described = "default: all that the weights were trained for, or 1 for hybrid on imported recordings"
+    parser.add_argument("--strides", type=int, nargs="+", metavar="N", help=described)
+    described = "do not score PyBullet beside the model on imported recordings"
+    parser.add_argument("--no-pybullet", dest="pybullet", action="store_false", help=described)
     parser.add_argument("--viewer", action="store_true", help="add rollout.html, which plays one scene")
     parser.add_argument("--still", action="store_true", help="add frame.png, one frame of that scene")
     parser.add_argument("--video", action="store_true", help="add rollout.mp4 of that scene (needs the extra video)")
@@ -158,7 +163,7 @@ def run_evaluate(args: argparse.Namespace) -> None:
     # The data comes first, since the weights may be a long download.
     dataset = open_dataset(args.data, args.dataset, split=args.split)
     model = None if args.weights == FREE_FLIGHT else load(args.weights, precision=args.precision, network=args.network)
-    show = None
+    show, options = None, {"view": args.view, "strides": args.strides, "pybullet": args.pybullet}
     if args.viewer or args.still or args.video:
         from rigidformer_jax.viewing.evaluations import scene_writer
 
@@ -171,11 +176,10 @@ def run_evaluate(args: argparse.Namespace) -> None:
             still=args.still,
             video=args.video,
             still_frame=args.still_frame,
+            **options,
         )
     completion = None if args.completion is None else load(args.completion)
-    summary = evaluate(
-        model, dataset, args.out, view=args.view, completion=completion, label=args.label, on_rollout=show
-    )
+    summary = evaluate(model, dataset, args.out, completion=completion, label=args.label, on_rollout=show, **options)
     Console().print(report_tables(summary))
     _say_written(args.out)
 
@@ -188,7 +192,7 @@ def compare_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("reports", type=Path, nargs="+", metavar="REPORT", help="folder that `evaluate` wrote")
     parser.add_argument("--out", type=Path, required=True, help="new folder for the table and the plot")
     parser.add_argument("--strides", type=int, nargs="+", metavar="N", help="keep only these (default: all)")
-    described = "scored frames in the terminal and in LaTeX (default: 50, 100, 200 and the last)"
+    described = "scored frames in the terminal and in LaTeX (default: 50, 100, 200 and the last, or recordings' scores)"
     parser.add_argument("--frames", type=int, nargs="+", metavar="N", help=described)
 
 
@@ -209,8 +213,10 @@ def demo_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--engine", choices=("newton", "pybullet"), help="default: Newton if installed, else PyBullet")
     _add_weights(parser)
     parser.add_argument("--out", type=Path, help="new folder (default: outputs/demo, then outputs/demo-2, and so on)")
-    parser.add_argument("--frames", type=int, default=51, help="frames shown, the 4 given ones included (default: 51)")
-    parser.add_argument("--stride", type=int, default=5, help="frames of physics between two shown (default: 5)")
+    described = "frames shown, the given ones included (default: 51, or all of an imported recording)"
+    parser.add_argument("--frames", type=int, help=described)
+    described = "frames of physics between two shown (default: 5, or the smallest that `evaluate` scores if imported)"
+    parser.add_argument("--stride", type=int, help=described)
     parser.add_argument("--device", help="cpu, cuda or cuda:N, for the model and Newton (default: a GPU, if any)")
     parser.add_argument("--headless", action="store_true", help="do not open the page in a browser")
     parser.add_argument("--seed", type=int, help="draws the throw (default: 0, or with --data the scene's own start)")
@@ -224,19 +230,22 @@ def demo_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_demo(args: argparse.Namespace) -> None:
     from rigidformer_jax.api import load
-    from rigidformer_jax.demo.comparison import check_comparison, compare, engines_for, on_device
+    from rigidformer_jax.data.dataset import open_dataset
+    from rigidformer_jax.demo.comparison import compare, engines_for, on_device, plan
     from rigidformer_jax.demo.outputs import print_results, write_outputs
 
     out = args.out or _unused(Path("outputs", "demo"))
     refuse_existing(out)
-    engines = engines_for(args.engine)
-    scene = _demo_scene(args, has_engine=bool(engines))
+    _check_needs(args, ["data"], "dataset", "split", "scene", "objects")
+    dataset = None if args.data is None else open_dataset(args.data, args.dataset, split=args.split or "test")
+    engines = engines_for(args.engine, dataset)
+    scene = _demo_scene(args, dataset, has_engine=bool(engines))
     with on_device(args.device, engines):
         model = load(args.weights, precision=args.precision, network=args.network)
-        check_comparison(model, scene, engines, frames=args.frames, stride=args.stride)
+        frames, stride = plan(model, scene, engines, frames=args.frames, stride=args.stride)
         with atomic(out) as folder:
             folder.mkdir()
-            comparison = compare(model, scene, engines, frames=args.frames, stride=args.stride)
+            comparison = compare(model, scene, engines, frames=frames, stride=stride)
             write_outputs(folder, comparison, model)
     print_results(comparison)
     _say_written(out)
@@ -258,20 +267,18 @@ def _unused(path: Path) -> Path:
     return next(each for each in itertools.chain([path], numbered) if not os.path.lexists(each))
 
 
-def _demo_scene(args: argparse.Namespace, *, has_engine: bool) -> "DemoScene":
-    from rigidformer_jax.data.dataset import open_dataset
-    from rigidformer_jax.demo.comparison import INSTALL
+def _demo_scene(args: argparse.Namespace, dataset: "Dataset | None", *, has_engine: bool) -> "DemoScene":
     from rigidformer_jax.demo.scenes import dataset_scene, recorded_scene, thrown_anew, thrown_scene
+    from rigidformer_jax.evaluation.protocol import is_imported
 
-    _check_needs(args, ["data"], "dataset", "split", "scene", "objects")
+    install = f"To get one, run: {install_line('pybullet' if dataset and is_imported(dataset) else 'newton')}"
     if not has_engine:
         # The recording that ships is the scene of seed 0.
         throws = args.seed is not None if args.data else bool(args.seed)
         if throws or args.objects:
-            raise InputError(f"{'--seed' if throws else '--objects'} needs a physics engine. {INSTALL}")
-        notify(f"No physics engine is installed, so a recorded scene is shown. {INSTALL}")
-    if args.data is not None:
-        dataset = open_dataset(args.data, args.dataset, split=args.split or "test")
+            raise InputError(f"{'--seed' if throws else '--objects'} needs a physics engine. {install}")
+        notify(f"No physics engine is installed, so a recorded scene is shown. {install}")
+    if dataset is not None:
         scene = dataset_scene(dataset, args.scene, args.objects)
         return scene if args.seed is None else thrown_anew(scene, args.seed)
     return thrown_scene(args.seed or 0) if has_engine else recorded_scene()

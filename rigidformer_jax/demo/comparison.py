@@ -9,31 +9,39 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 
+from rigidformer_jax.data.dataset import Dataset
+from rigidformer_jax.data.scenes import cut, recorded_scene
 from rigidformer_jax.demo.scenes import DemoScene
-from rigidformer_jax.dynamics.rollout import rollout
 from rigidformer_jax.engines import bullet, newton
 from rigidformer_jax.engines.recording import Recording
-from rigidformer_jax.errors import InputError, install_line, naming
-from rigidformer_jax.evaluation.protocol import WARMUP
+from rigidformer_jax.errors import InputError, naming
+from rigidformer_jax.evaluation import protocol
+from rigidformer_jax.evaluation.engine import pybullet_poses
+from rigidformer_jax.geometry.quaternions import rotate
 from rigidformer_jax.networks.model import Model
+from rigidformer_jax.scene.batch import Batch, as_batch
+from rigidformer_jax.scene.body import point_order
 from rigidformer_jax.scene.checks import MAX_FRAMES, check_limit
-from rigidformer_jax.scene.scene import Scene
+from rigidformer_jax.scene.scene import check_timing
 from rigidformer_jax.terminal import notify
-from rigidformer_jax.viewing.clip import MODEL, Track
+from rigidformer_jax.viewing import clip
+from rigidformer_jax.viewing.clip import Track
 
-LABELS = {"newton": "Newton", "pybullet": "PyBullet"}
-INSTALL = f"To get one, run: {install_line('newton')}"
-RECORDING = "recording"  # stands in for an engine where none is installed
+ENGINES = {"newton": "Newton", "pybullet": clip.PYBULLET}
+RECORDING = "recording"  # an imported scene's truth, and what stands in for an engine where none is installed
+_FRAMES, _STRIDE = 51, 5
 
 
-def engines_for(choice: str | None) -> list[str]:
+def engines_for(choice: str | None, dataset: Dataset | None) -> list[str]:
     """The engine that is shown, then any that is compared with it. Empty if none is chosen and none is installed."""
     if choice == "pybullet":
         bullet.import_pybullet()
         return [choice]
     if choice == "newton":
         newton.import_newton()
-    return [name for name in LABELS if importlib.util.find_spec(name)]
+    # Newton is set up for the benchmark's bodies.
+    names = [choice or "pybullet"] if dataset and protocol.is_imported(dataset) else ENGINES
+    return [name for name in names if importlib.util.find_spec(name)]
 
 
 @contextlib.contextmanager
@@ -66,61 +74,76 @@ def _jax_device(name: str) -> jax.Device:
 class Comparison:
     scene: DemoScene
     stride: int
+    warmup: int
     engine: str  # the track that is shown, and whose first frames the model is given
     tracks: Mapping[str, Track]  # by engine, and "model"
     seconds: Mapping[str, float]
 
 
-def check_comparison(model: Model, scene: DemoScene, engines: Sequence[str], *, frames: int, stride: int) -> None:
-    if frames <= WARMUP:
-        raise InputError(f"the {frames} frames asked for include the {WARMUP} that the model is given. Ask for more.")
+def plan(
+    model: Model, scene: DemoScene, engines: Sequence[str], *, frames: int | None, stride: int | None
+) -> tuple[int, int]:
+    """The frames and the stride, checked and with their defaults."""
+    recording = scene.recording
+    if stride is None:
+        stride = _STRIDE if not scene.is_imported else 1 if protocol.is_solver(model) else min(model.strides, default=1)
     with naming(scene.about):
         model.check_view()
-        model.check_timing(stride, scene.recording.frame_rate)
+        model.check_timing(stride, recording.frame_rate)
+        check_timing(stride, recording.frame_rate)
+        if "newton" in engines:
+            newton.check(recording)
+    # Forces and kinematic paths end with the recording. A scene that is thrown anew has none, and runs for a second.
+    recorded, is_thrown = (recording.num_frames - 1) // stride + 1, recording.num_frames == 1
+    if frames is None:
+        frames = _FRAMES if not scene.is_imported else int(recording.frame_rate / stride) + 1 if is_thrown else recorded
+    if frames <= (warmup := _warmup(model, scene)):
+        raise InputError(f"the {frames} frames asked for include the {warmup} that the model is given. Ask for more.")
     check_limit((frames - 1) * stride + 1, MAX_FRAMES, "simulated frames")
-    recorded = (scene.recording.num_frames - 1) // stride + 1
-    if not engines and recorded < frames:
-        raise InputError(f"no engine is installed, and the recording has only {recorded} frames at stride {stride}.")
+    if recorded < frames and not is_thrown and (scene.is_imported or not engines):
+        cause = "" if scene.is_imported else "no engine is installed, and "
+        raise InputError(f"{cause}the recording has only {recorded} frames at stride {stride}.")
+    return frames, stride
+
+
+def _warmup(model: Model, scene: DemoScene) -> int:
+    return protocol.earliest_warmup(model, [scene.recording]) if scene.is_truth else protocol.WARMUP
 
 
 def compare(model: Model, scene: DemoScene, engines: Sequence[str], *, frames: int, stride: int) -> Comparison:
-    """Takes what `check_comparison` accepts. Without engines, the model is compared with the scene's own recording."""
-    needed = (frames - 1) * stride + 1
-
-    def track(label: str, recording: Recording) -> Track:
-        return Track(label, recording.positions[:needed:stride], recording.quaternions[:needed:stride])
-
-    tracks, seconds = {}, {}
+    """Takes what `plan` returns. Without engines, the model is compared with the scene's own recording."""
+    needed, seconds = (frames - 1) * stride + 1, {}
+    runs = {RECORDING: cut(scene.recording, frames=slice(needed))} if scene.is_truth or not engines else {}
     for name in engines:
-        if name == "newton":
-            notify("Running Newton. The first time, it compiles its kernels, which can take a minute.")
         started = time.perf_counter()
-        simulate = newton.simulate if name == "newton" else bullet.simulate
-        tracks[name] = track(LABELS[name], simulate(scene.recording, scene.meshes, needed))
+        runs[name] = _simulate(name, scene, needed)
         seconds[name] = time.perf_counter() - started
-    tracks = tracks or {RECORDING: track("Recording", scene.recording)}
-    engine = next(iter(tracks))
+    labels, engine = ENGINES | {RECORDING: clip.RECORDING}, next(iter(runs))
+    tracks = {
+        name: Track(labels[name], run.positions[::stride], run.quaternions[::stride]) for name, run in runs.items()
+    }
 
-    given = _first_frames(scene, tracks[engine], stride)
+    case = protocol.EvalCase(stride, _warmup(model, scene), (runs[engine],), to_the_end=True)
+    case.check(model, given := _first_frames(model, scene, case))
     for name in ("model_with_compilation", "model"):
         started = time.perf_counter()
-        trajectory = rollout(model, given, frames)
-        tracks["model"] = Track(MODEL, trajectory.positions[0], trajectory.quaternions[0])
+        tracks["model"] = Track(clip.label_of(model), *protocol.model_poses(model, given, case))
         seconds[name] = time.perf_counter() - started
-    return Comparison(scene, stride, engine, tracks, seconds)
+    return Comparison(scene, stride, case.warmup, engine, tracks, seconds)
 
 
-def _first_frames(scene: DemoScene, track: Track, stride: int) -> Scene:
-    """All that the model learns of the engine's run."""
-    recording = scene.recording
-    return Scene.from_meshes(
-        [scene.meshes[shape] for shape in recording.shape],
-        positions=track.positions[:WARMUP],
-        quaternions=track.quaternions[:WARMUP],
-        size=recording.size,
-        mass=recording.mass,
-        friction=recording.friction,
-        restitution=recording.restitution,
-        stride=stride,
-        frame_rate=recording.frame_rate,
-    )
+def _simulate(engine: str, scene: DemoScene, frames: int) -> Recording:
+    if engine == "newton":
+        notify("Running Newton. The first time, it compiles its kernels, which can take a minute.")
+        return newton.simulate(scene.recording, scene.meshes, frames)
+    if scene.is_imported:
+        return scene.recording.with_poses(*pybullet_poses(scene.recording, scene.meshes, frames))
+    return bullet.simulate(scene.recording, scene.meshes, frames)
+
+
+def _first_frames(model: Model, scene: DemoScene, case: protocol.EvalCase) -> Batch:
+    """All that the model learns of the run that it is compared with."""
+    run = protocol.as_told(case.recordings[0], solver=protocol.is_solver(model))
+    shapes = zip(clip.body_meshes(run, scene.meshes), run.quaternions[0], strict=True)
+    orders = [point_order(rotate(shape.vertices, quaternion)) for shape, quaternion in shapes]
+    return as_batch(recorded_scene(run, scene.meshes, orders, case.given_frames))

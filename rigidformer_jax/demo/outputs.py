@@ -11,12 +11,11 @@ from jaxtyping import Float
 from rigidformer_jax.demo.comparison import Comparison
 from rigidformer_jax.engines.recording import PROPERTIES
 from rigidformer_jax.errors import install_line
-from rigidformer_jax.evaluation.protocol import WARMUP
 from rigidformer_jax.evaluation.scores import position_rmse
 from rigidformer_jax.evaluation.summary import about_weights
 from rigidformer_jax.networks.model import Model
 from rigidformer_jax.terminal import notify, say
-from rigidformer_jax.viewing.clip import Clip, body_meshes
+from rigidformer_jax.viewing.clip import SLOW_MOTION, Clip, body_meshes
 from rigidformer_jax.viewing.page import write_page
 from rigidformer_jax.viewing.pictures import write_pictures
 
@@ -35,18 +34,23 @@ def centre_errors(comparison: Comparison) -> dict[str, Float[np.ndarray, " frame
 def print_results(comparison: Comparison) -> None:
     say(f"Distance between the bodies' centres, RMS in metres ({SCOPE}):")
     for pair, errors in centre_errors(comparison).items():
-        say(f"  {pair.replace('_', ' '):<20} mean {errors[WARMUP:].mean():.3f}   last frame {errors[-1]:.3f}")
+        mean = errors[comparison.warmup :].mean()
+        say(f"  {pair.replace('_', ' '):<22} mean {mean:.3f}   last frame {errors[-1]:.3f}")
     say("Seconds: " + ", ".join(f"{name.replace('_', ' ')} {value:.2f}" for name, value in comparison.seconds.items()))
 
 
 def write_outputs(folder: Path, comparison: Comparison, model: Model) -> None:
-    scene, tracks = comparison.scene, comparison.tracks
+    scene, tracks, warmup = comparison.scene, comparison.tracks, comparison.warmup
+    shown = {name: track.above(scene.recording.floor.height) for name, track in tracks.items()}
+    prediction, truth = shown.pop("model"), shown.pop(comparison.engine)
     clip = Clip(
-        title=f"{tracks[comparison.engine].label} and {tracks['model'].label}: {scene.about}",
+        title=f"{truth.label} and {prediction.label}: {scene.about}",
         shapes=body_meshes(scene.recording, scene.meshes),
-        prediction=tracks["model"],
-        truth=tracks[comparison.engine],
-        warmup_frames=WARMUP,
+        prediction=prediction,
+        truth=truth,
+        engine=next(iter(shown.values()), None) if scene.is_truth else None,
+        warmup_frames=warmup,
+        slow_motion=1 if scene.is_imported else SLOW_MOTION,
         seconds_per_frame=comparison.stride / scene.recording.frame_rate,
     )
     about: dict[str, Any] = {
@@ -54,7 +58,7 @@ def write_outputs(folder: Path, comparison: Comparison, model: Model) -> None:
         "engine": comparison.engine,
         "stride": comparison.stride,
         "frame_rate": float(scene.recording.frame_rate),
-        "warmup_frames": WARMUP,
+        "warmup_frames": warmup,
     }
     summary = about | {
         "frames": clip.num_frames,
@@ -63,7 +67,7 @@ def write_outputs(folder: Path, comparison: Comparison, model: Model) -> None:
         "weights": about_weights(model),
         "seconds": dict(comparison.seconds),
         "centre_errors": {
-            pair: {"mean": float(errors[WARMUP:].mean()), "final": float(errors[-1]), "by_frame": errors.tolist()}
+            pair: {"mean": float(errors[warmup:].mean()), "final": float(errors[-1]), "by_frame": errors.tolist()}
             for pair, errors in centre_errors(comparison).items()
         },
     }

@@ -10,9 +10,11 @@ from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.data.importing.readers import read_recording
+from rigidformer_jax.data.scenes import cut, is_kinematic
 from rigidformer_jax.engines.movi import MATERIALS, BodySpec
-from rigidformer_jax.engines.recording import PROPERTIES, Recording
+from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError
+from rigidformer_jax.evaluation.protocol import is_imported
 from rigidformer_jax.geometry import primitives
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.scene.environment import FRAME_RATE
@@ -30,6 +32,8 @@ class DemoScene(NamedTuple):
     recording: Recording
     meshes: Mapping[str, Mesh]
     about: str  # where it comes from, in words
+    is_imported: bool = False
+    is_truth: bool = False  # whether it is an imported recording as it is, which the model is then compared with
 
 
 def thrown_scene(seed: int) -> DemoScene:
@@ -52,9 +56,13 @@ def thrown_scene(seed: int) -> DemoScene:
 def thrown_anew(scene: DemoScene, seed: int) -> DemoScene:
     """The first frame of the same bodies, thrown at each other on a scale that suits the largest."""
     radius = max(np.linalg.norm(shape.vertices, axis=-1).max() for shape in body_meshes(scene.recording, scene.meshes))
-    throw = _throw(_rng(seed), scene.recording.num_bodies, scale=radius / _RADIUS)
-    about = f"{scene.about}, thrown anew with seed {seed}"
-    return DemoScene(dataclasses.replace(scene.recording, **throw), scene.meshes, about)
+    recording = scene.recording
+    if kinematic := ", ".join(map(str, np.flatnonzero(is_kinematic(recording)))):
+        raise InputError(f"{scene.about}: kinematic bodies cannot be thrown. Leave out {kinematic}, with --objects.")
+    throw = _throw(_rng(seed), recording.num_bodies, scale=radius / _RADIUS)
+    throw["positions"][..., 2] += recording.floor.height
+    recording = dataclasses.replace(recording, **throw, forces=None, torques=None)
+    return scene._replace(recording=recording, about=f"{scene.about}, thrown anew with seed {seed}", is_truth=False)
 
 
 def _rng(seed: int) -> np.random.Generator:
@@ -100,13 +108,10 @@ def dataset_scene(dataset: Dataset, name: str | None, objects: Sequence[int] | N
         chosen, listed = list(objects), ", ".join(map(str, objects))
         if not chosen or len(set(chosen)) < len(chosen) or not set(chosen) <= set(range(recording.num_bodies)):
             raise InputError(f"{about} has objects 0 to {recording.num_bodies - 1}. Name each at most once: {listed}.")
-        recording = dataclasses.replace(
-            recording.with_poses(recording.positions[:, chosen], recording.quaternions[:, chosen]),
-            shape=tuple(recording.shape[index] for index in chosen),
-            **{key: getattr(recording, key)[chosen] for key in PROPERTIES},
-        )
+        recording = cut(recording, chosen)
         about += f", objects {listed}"
-    return DemoScene(recording, dataset.meshes, f"{about} ({dataset.scope})")
+    imported = is_imported(dataset)
+    return DemoScene(recording, dataset.meshes, f"{about} ({dataset.scope})", imported, imported and objects is None)
 
 
 def _own_meshes() -> dict[str, Mesh]:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from rigidformer_jax.backend import Precision
 from rigidformer_jax.geometry.arrays import UP
@@ -52,20 +52,26 @@ def unroll(
     steps: int,
     precision: Precision,
     controls: Control = NO_CONTROL,
-    needed: Array | int | None = None,
+    needed: Int[Array, "O 1"] | None = None,
+    steering: Float[Array, "steps O 2 3"] | None = None,
 ) -> tuple[PackedState, Step]:
     """Steps on from a state with T = 1. Returns the last such state, and all steps along the time axis.
 
     Args:
-        needed: how many of the steps a solver is to take. In the others no time passes, and they cost nothing.
+        needed: how many of the steps a solver is to take, for each body. In the others no time passes, and they cost
+            nothing.
+        steering: as in a `Drive`.
     """
     context = network.context(world.layout, world.shapes, Mode(precision))
 
-    def body(state: PackedState, inputs: tuple[Control, Any]) -> tuple[PackedState, Step]:
-        frame_rate = world.frame_rate if needed is None else jnp.where(inputs[1] < needed, world.frame_rate, jnp.inf)
-        step = advance(
-            network, world._replace(control=inputs[0], frame_rate=frame_rate), context, state, Mode(precision)
-        )
+    def body(state: PackedState, inputs: tuple[Control, Any, Any]) -> tuple[PackedState, Step]:
+        control, index, steered = inputs
+        frame_rate = world.frame_rate if needed is None else jnp.where(index < needed, world.frame_rate, jnp.inf)
+        if steered is not None:
+            own = jnp.stack([state.velocities, state.angular_velocities], axis=-2)
+            own = jnp.where(jnp.isnan(steered), own, steered)
+            state = state._replace(velocities=own[..., 0, :], angular_velocities=own[..., 1, :])
+        step = advance(network, world._replace(control=control, frame_rate=frame_rate), context, state, Mode(precision))
         return step.state, jax.tree.map(lambda values: values[0], step)
 
-    return jax.lax.scan(body, state, (controls, None if needed is None else jnp.arange(steps)), length=steps)
+    return jax.lax.scan(body, state, (controls, None if needed is None else jnp.arange(steps), steering), length=steps)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import numbers
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int
 from numpy.typing import ArrayLike
 
 from rigidformer_jax.backend import Precision, resolve, rollout_options
@@ -20,7 +22,7 @@ from rigidformer_jax.networks.model import Flat, Model
 from rigidformer_jax.physics.system import cause_of
 from rigidformer_jax.scene.batch import Batch
 from rigidformer_jax.scene.checks import MAX_ARRAY_BYTES, MAX_FRAMES, as_array, check_finite, check_limit, shaped
-from rigidformer_jax.scene.environment import NO_CONTROL, Control
+from rigidformer_jax.scene.environment import NO_CONTROL, Control, Drive
 from rigidformer_jax.scene.scene import Scene
 from rigidformer_jax.world.capacity import Sizes
 from rigidformer_jax.world.layout import Placement
@@ -66,35 +68,57 @@ def rollout(
     batch, limits = read_batch(model, batch), model.network.limits
     limits.check_control(controls := batch.controls if controls is None else controls)
     warmup_frames = _check(model, batch.scenes, num_frames, warmup_frames)
-    scenes, frames = batch.scenes, slice(warmup_frames - 2, warmup_frames)
-    given, kinds = [warmup_frames] * len(scenes), list[Hashable]([None] * len(scenes))
+    scenes, frames, given = batch.scenes, slice(warmup_frames - 2, warmup_frames), [warmup_frames] * len(batch.scenes)
     if limits.solver:
         scenes = [own if own.num_frames <= warmup_frames else own.cut(slice(warmup_frames)) for own in scenes]
         frames, given = slice(None), [own.num_frames for own in scenes]
-        kinds = [(own.gravity, own.floor, own.num_frames) for own in scenes]
     check_starts(model, scenes, frames)
     controls = _checked_controls(controls or NO_CONTROL, batch, {num_frames - count for count in given})
-    sizes, paths = sizes_of(scenes, paired=model.network.shapes_type.paired), dict[int, Path]()
-    for indices in _shards(sizes, kinds):
-        own = Control(
-            *(None if values is None else np.asarray(values)[:, np.isin(sizes.scene, indices)] for values in controls)
-        )
-        found = _run(model, [scenes[index] for index in indices], frames, num_frames - given[indices[0]], own)
-        for index, path in zip(indices, found, strict=True):
-            _check_path(path, given[index], f"scene {index}" if len(scenes) > 1 else "the scene")
-            paths[index] = path
-    return Trajectory(batch, max(given), [paths[index] for index in range(len(paths))])
+    ends = itertools.accumulate((len(own.bodies) for own in scenes), initial=0)
+    drives = [
+        Drive(num_frames - count, Control._make(x if x is None else np.asarray(x)[:, first:stop] for x in controls))
+        for count, (first, stop) in zip(given, itertools.pairwise(ends), strict=True)
+    ]
+    paths = run_scenes(model, scenes, frames, drives)
+    for index, path in enumerate(paths):
+        check_path(path, given[index], f"scene {index}" if len(scenes) > 1 else "the scene")
+    return Trajectory(batch, max(given), paths)
 
 
-def _run(model: Model, scenes: Sequence[Scene], frames: slice, steps: int, controls: Control) -> Iterator[Path]:
+def run_scenes(model: Model, scenes: Sequence[Scene], frames: slice, drives: Sequence[Drive]) -> list[Path]:
+    """Continues scenes that the model has read and checked, each by its own drive. Paths go to `check_path`."""
+    kinds = [(own.gravity, own.floor and own.floor._replace(height=0.0)) if own.is_exact else None for own in scenes]
+    paths: dict[int, Path] = {}
+    for indices in _shards(sizes_of(scenes, paired=model.network.shapes_type.paired), kinds):
+        found = _run(model, [scenes[index] for index in indices], frames, [drives[index] for index in indices])
+        paths |= {index: path.cut(steps=slice(drives[index].steps)) for index, path in zip(indices, found, strict=True)}
+    return [paths[index] for index in range(len(scenes))]
+
+
+def _run(model: Model, scenes: Sequence[Scene], frames: slice, drives: Sequence[Drive]) -> Iterator[Path]:
     world, state, placement = pack(scenes, model.network.shapes_type, frames)
-    network, precision = model.folded(bodies=placement.num_slots), resolve(model.precision)
-    controls = jax.tree.map(lambda values: placement.in_slots(values.swapaxes(0, 1)).swapaxes(0, 1), controls)
-    options: dict[str, Any] = {"precision": precision, "tuned": model.network.tuned, "controls": controls}
+    network, steps = model.folded(bodies=placement.num_slots), max(drive.steps for drive in drives)
+
+    def in_slots(by_scene: Sequence[np.ndarray | None], spare: float = 0) -> np.ndarray | None:
+        placed = None
+        for values, slots in zip(by_scene, _slots(placement), strict=True):
+            if values is not None:
+                if placed is None:
+                    placed = np.full((steps, placement.num_slots, *values.shape[2:]), spare, np.float32)
+                placed[: len(values), slots] = values
+        return placed
+
+    options: dict[str, Any] = {
+        "precision": resolve(model.precision),
+        "tuned": model.network.tuned,
+        "controls": Control._make(map(in_slots, zip(*(drive.controls for drive in drives), strict=True))),
+        "steering": in_slots([drive.steering for drive in drives], np.nan),
+        "needed": placement.in_slots(np.repeat([drive.steps for drive in drives], placement.sizes.bodies)),
+    }
     return by_scene(run_chunks(network, world, state, steps=steps, **options), placement)
 
 
-def _check_path(path: Path, given: int, name: str) -> None:
+def check_path(path: Path, given: int, name: str) -> None:
     # A rotation that is not finite shows here too, through the floor's lift.
     if np.isfinite(path.centres).all():
         return
@@ -120,11 +144,15 @@ def _checked_controls(controls: Control, batch: Batch, steps: set[int]) -> Contr
 
 
 def _chunk(
-    network: Flat, world: PackedWorld, state: PackedState, controls: Control, needed: int | None, precision: Precision
+    network: Flat,
+    world: PackedWorld,
+    state: PackedState,
+    inputs: tuple[Control, Float[Array, "steps O 2 3"] | None],
+    needed: Int[Array, "O 1"] | None,
+    precision: Precision,
 ) -> tuple[PackedState, Path]:
-    state, steps = unroll(
-        network.unflatten(), world, state, steps=CHUNK, precision=precision, controls=controls, needed=needed
-    )
+    options: dict[str, Any] = {"controls": inputs[0], "steering": inputs[1], "needed": needed}
+    state, steps = unroll(network.unflatten(), world, state, steps=CHUNK, precision=precision, **options)
     arrays: list[Any] = [steps.state.centres, steps.state.quaternions, steps.prediction.acceleration]
     if state.excess is not None:
         arrays += [jnp.stack([steps.state.velocities, steps.state.angular_velocities], axis=2), steps.state.excess]
@@ -145,23 +173,39 @@ def run_chunks(
     precision: Precision,
     tuned: bool = False,
     controls: Control = NO_CONTROL,
+    steering: Float[np.ndarray, "steps O 2 3"] | None = None,
+    needed: Float[np.ndarray, " O"] | None = None,
 ) -> Path:
+    """Only a solver reads `steering`, and the steps that are `needed` of each body: all, by default."""
     world, state = jax.device_put((world, state))
-    chunk = _compiled_chunk(**rollout_options(precision, bodies=len(world.mass), tuned=tuned))
-    if state.excess is not None:  # With forces or without, a solver has one program.
-        controls = Control(*(np.zeros((steps, len(world.mass), 3), np.float32) if x is None else x for x in controls))
-    controls, chunks = jax.tree.map(lambda x: np.pad(x, [(0, -steps % CHUNK), (0, 0), (0, 0)]), controls), []
+    slots, is_solver = len(world.mass), state.excess is not None
+    chunk, chunks = _compiled_chunk(**rollout_options(precision, bodies=slots, tuned=tuned)), []
+    left = np.full((slots, 1), steps if needed is None else needed[:, None], np.int32)
     for first in range(0, steps, CHUNK):
-        own = jax.tree.map(lambda values: values[first : first + CHUNK], controls)  # noqa: B023
-        state, path = chunk(network, world, state, own, None if state.excess is None else steps - first, precision)
+        inputs: Any = NO_CONTROL, None
+        if is_solver:  # With forces and steering or without, it has one program.
+            forces = Control._make(_in_chunk(values, first, (slots, 3), 0) for values in controls)
+            inputs = forces, _in_chunk(steering, first, (slots, 2, 3), np.nan)
+        state, path = chunk(network, world, state, inputs, left - first if is_solver else None, precision)
         chunks.append(jax.copy_to_host_async(path))
     return jax.tree.map(lambda *arrays: np.concatenate(arrays)[:steps], *chunks)
 
 
+def _in_chunk(values: Any, first: int, shape: tuple[int, ...], spare: float) -> Float[np.ndarray, "steps O ..."]:
+    placed = np.full((CHUNK, *shape), spare, np.float32)
+    if values is not None:
+        placed[: len(values) - first] = values[first : first + CHUNK]
+    return placed
+
+
 def by_scene(path: Path, placement: Placement) -> Iterator[Path]:
+    return (path.cut(bodies=slots) for slots in _slots(placement))
+
+
+def _slots(placement: Placement) -> Iterator[slice]:
+    """Those of each scene."""
     counts = placement.sizes.bodies
-    for first, count in zip(placement.slot[starts(counts)], counts, strict=True):
-        yield path.of_bodies(slice(first, first + count))
+    return (slice(first, first + count) for first, count in zip(placement.slot[starts(counts)], counts, strict=True))
 
 
 def _check(model: Model, scenes: Sequence[Scene], num_frames: int, warmup_frames: int | None) -> int:

@@ -25,8 +25,8 @@ class Path(NamedTuple):
     velocities: Float[np.ndarray, "steps bodies 2 3"] | None = None
     excess: Float[np.ndarray, "steps bodies 1"] | None = None
 
-    def of_bodies(self, bodies: slice) -> "Path":
-        arrays: list[Any] = [None if values is None else values[:, bodies] for values in self]
+    def cut(self, *, steps: slice = slice(None), bodies: slice = slice(None)) -> "Path":
+        arrays: list[Any] = [None if values is None else values[steps, bodies] for values in self]
         return Path(*arrays)
 
     def positions(self, scene: Scene) -> Float[np.ndarray, "steps bodies 3"]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rigidformer_jax.engines.primitives import convex_parts
-from rigidformer_jax.engines.recording import STEP_RATE, Recording
+from rigidformer_jax.engines.recording import STEP_RATE, VELOCITIES, Recording
 from rigidformer_jax.errors import InputError, require
 from rigidformer_jax.geometry.mesh import Mesh
 
@@ -40,8 +40,14 @@ def import_newton() -> tuple[ModuleType, ModuleType]:
     return require("newton", extra="newton"), warp
 
 
+def check(scene: Recording) -> None:
+    if stated := [key for key, values in scene.details.items() if key not in VELOCITIES and values.any()]:
+        raise InputError(f"Newton is not set up for a recording's {', '.join(stated)}. PyBullet is.")
+
+
 def simulate(scene: Recording, meshes: Mapping[str, Mesh], frames: int) -> Recording:
     """`frames` frames at the scene's frame rate, on Warp's default device. Frame 0 is the scene's own."""
+    check(scene)
     newton, warp = import_newton()
     builder = newton.ModelBuilder(gravity=scene.gravity)
     parts = {shape: convex_parts(meshes, shape) for shape in set(scene.shape)}
@@ -105,7 +111,7 @@ def _add_colliders(builder: Any, scene: Recording, parts: Mapping[str, list[Mesh
                 density=0.0, mu=contact.friction, restitution=contact.restitution, margin=_MARGIN, gap=0.01
             )
             copies[body, contact] = (
-                [builder.add_ground_plane(cfg=config)]
+                [builder.add_ground_plane(height=scene.floor.height, cfg=config)]
                 if body == _FLOOR
                 else [
                     builder.add_shape_convex_hull(body, mesh=hull, scale=(scene.size[body],) * 3, cfg=config)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.evaluation.curves import Curve
-from rigidformer_jax.evaluation.formats import METRICS, Report, Scenes, csv_text, read_report, write_csv
+from rigidformer_jax.evaluation.formats import METRICS, SCORE_KEYS, Report, Scenes, csv_text, read_report, write_csv
 from rigidformer_jax.evaluation.plots import write_comparison_plot
 from rigidformer_jax.evaluation.tables import Block, latex_table
 from rigidformer_jax.files import PathLike, atomic
@@ -27,9 +27,11 @@ def compare(
 
     Args:
         reports: folders that `evaluate` wrote, or their `summary.json`.
-        out: a new or empty folder. It gets `table.csv`, `table.tex`, `errors.png` and `errors.pdf`, all or none.
+        out: a new or empty folder. It gets `table.csv`, `table.tex`, `errors.png` and `errors.pdf`, and for
+            imported recordings `scores.csv`: all or none.
         strides: the strides to keep. All are kept by default.
-        frames: the scored frames that `table.tex` shows, by default up to four. `table.csv` has them all.
+        frames: the scored frames that `table.tex` shows, by default up to four, or for imported recordings their
+            scores. `table.csv` has all frames.
 
     Returns:
         The table's parts, one for each set of scenes and stride.
@@ -50,8 +52,11 @@ def compare(
 
     with atomic(out) as folder:
         folder.mkdir()
-        header = ["name", "report", "data", "data_sha256", "warmup_frames", "metric", "stride", *Curve._fields]
-        write_csv(folder / "table.csv", header, (row for block in blocks for row in _csv_rows(block)))
+        header = ["name", "report", "data", "data_sha256", "warmup_frames"]
+        rows = (row for block in blocks for row in _csv_rows(block))
+        write_csv(folder / "table.csv", [*header, "metric", "stride", *Curve._fields], rows)
+        if scores := [row for block in blocks for row in _score_rows(block)]:
+            write_csv(folder / "scores.csv", [*header, "stride", "predictor", *SCORE_KEYS], scores)
         (folder / "table.tex").write_text(latex_table(blocks), encoding="ascii")
         drawn = [name for name in dict.fromkeys(names) if any(name in block.reports for block in blocks)]
         write_comparison_plot(blocks, drawn, folder / "errors")
@@ -89,19 +94,30 @@ def _blocks(
     first = next(iter(group.values()))
     title = first.title
     if not alone:  # Two sets of scenes may have one description.
-        title += f", hash {first.scenes.sha256[:8]}, {first.scenes.warmup_frames} warm-up frames"
+        start = "whole recordings" if first.scores else f"{first.warmup_frames} warm-up frames"
+        title += f", hash {first.scenes.sha256[:8]}, {start}"
         title += f", bodies {first.scenes.observed_sha256[:8]}" * bool(first.scenes.observed_sha256)
     for stride in sorted({each for report in group.values() for each in report.scored if each in (strides or [each])}):
         members = {name: report for name, report in group.items() if stride in report.scored}
         scored = sorted({frame for report in members.values() for frame in report.scored[stride]})
         usual = scored if len(scored) <= _MOST_FRAMES else (*_USUAL_FRAMES, scored[-1])
-        yield Block(title, stride, members, scored, [frame for frame in scored if frame in (frames or usual)])
+        shown = [frame for frame in scored if frame in (frames or (() if first.scores else usual))]
+        yield Block(title, stride, members, scored, shown)
+
+
+def _about(name: str, report: Report) -> list[object]:
+    return [*map(csv_text, (name, str(report.folder), report.title, report.scenes.sha256)), report.warmup_frames]
 
 
 def _csv_rows(block: Block) -> Iterator[list[object]]:
     for name, report in block.reports.items():
-        texts = map(csv_text, (name, str(report.folder), report.title, report.scenes.sha256))
-        about = [*texts, report.scenes.warmup_frames]
-        for metric in METRICS:
+        about = _about(name, report)
+        for metric in (*METRICS, "position_percent") if report.scores else METRICS:
             for frame in report.scored[block.stride]:
                 yield [*about, metric, block.stride, *report.curves[block.stride][metric].at(frame).values()]
+
+
+def _score_rows(block: Block) -> Iterator[list[object]]:
+    for name, report in block.reports.items():
+        for who, cell in report.scores.get(block.stride, {}).items():
+            yield [*_about(name, report), block.stride, who, *cell.values()]

@@ -1,11 +1,14 @@
 """Statistics over scenes, frame by frame: the mean, the spread, and a confidence interval on the mean."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 from scipy.special import stdtrit
+
+_LEAST_PIECE = 512  # steps
 
 
 class Curve(NamedTuple):
@@ -47,6 +50,20 @@ def curve_of(frames: Int[np.ndarray, " frames"], values: Float[np.ndarray, "fram
         q25[rows], q75[rows] = np.quantile(ordered[rows, :count], [0.25, 0.75], axis=1)
     margin = stdtrit(counts - 1, 0.975) * std / np.sqrt(counts)
     return Curve(frames, counts, mean, std, q25, q75, np.maximum(mean - margin, 0), mean + margin)
+
+
+def ragged_curve(first: int, stride: int, rows: Sequence[Float[np.ndarray, " _steps"]]) -> Curve:
+    """From step `first` on, of one row of values for each scene. No row is padded to more than twice its length."""
+    pieces, longest = [], max(map(len, rows))
+    while first < longest:
+        stop = min(max(2 * first, _LEAST_PIECE), longest)
+        reached = [row[first:stop] for row in rows if len(row) > first]
+        values = np.full((stop - first, len(reached)), np.nan)
+        for column, row in zip(values.T, reached, strict=True):
+            column[: len(row)] = row
+        pieces.append(curve_of(np.arange(first, stop) * stride, values))
+        first = stop
+    return Curve(*map(np.concatenate, zip(*pieces, strict=True)))
 
 
 def or_none(value: np.float64) -> float | None:

@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
@@ -19,6 +19,10 @@ from rigidformer_jax.terminal import printable
 
 FORMAT_VERSION = 1
 METRICS = ("position_rmse", "rotation_rmse_deg", "rotation_mae_deg", "penetration_depth")
+# The summary's keys that hold values, and what stands before their metrics in the CSV files.
+PREFIXES = {"metrics": "", "free_flight": "free_flight_", "truth": "truth_", "pybullet": "pybullet_"}
+TIME_MEANS = ("position_percent", "rotation_mae_deg")  # Their means over frames are a recording's score.
+SCORE_KEYS = tuple(name + end for name in TIME_MEANS for end in ("", "_standard_error", "_ci95_low", "_ci95_high"))
 
 Cell = dict[str, float | None]  # by metric; None where it was not measured
 Cells = dict[str, dict[str, Cell]]  # by stride and frame, which are strings, as JSON has them
@@ -38,13 +42,16 @@ class Summary(TypedDict):
     truth: Cells
     published: Cells
     notes: list[str]
+    # Only for imported recordings.
+    scores: NotRequired[Cells]  # by stride, and by "model", "pybullet" or "free_flight"
+    pybullet: NotRequired[Cells]
 
 
 class Scenes(NamedTuple):
     """What a report was scored on. Errors can be compared only where this is equal."""
 
     sha256: str
-    warmup_frames: int
+    warmup_frames: int | None  # None for imported recordings, where each model starts as early as it can
     observed_sha256: str = ""  # of the bodies that a partial view scores
 
 
@@ -59,6 +66,8 @@ class Report(NamedTuple):
     scored: dict[int, dict[int, int]]  # by stride and scored frame: how many scenes reach it
     num_scenes: int
     curves: Curves
+    warmup_frames: int
+    scores: dict[int, dict[str, Cell]]  # as in the summary, and empty unless the recordings are imported
 
 
 def data_title(summary: Summary) -> str:
@@ -115,7 +124,7 @@ def read_report(path: PathLike) -> Report:
         summary = json.loads((folder / "summary.json").read_bytes())
         check_format_version(summary["format_version"], FORMAT_VERSION)
         check_label(summary.get("label"))
-        data = summary["data"]
+        data, warmup, is_imported = summary["data"], int(summary["warmup_frames"]), "scores" in summary
         cells = {int(s): {int(f): cell for f, cell in row.items()} for s, row in summary["metrics"].items()}
         means = {
             (stride, frame, metric): None if cell[metric] is None else float(cell[metric])
@@ -125,15 +134,18 @@ def read_report(path: PathLike) -> Report:
         }
         if not (cells and all(cells.values())):
             raise ValueError("it holds no scores")
+        empty = curve_of(np.empty(0, int), np.empty((0, 0)))
         report = Report(
             folder,
             summary.get("label"),
-            Scenes(str(data["sha256"]), int(summary["warmup_frames"]), str(data.get("observed_sha256", ""))),
+            Scenes(str(data["sha256"]), None if is_imported else warmup, str(data.get("observed_sha256", ""))),
             data_title(summary),
             float(data["frame_rate"]),
             {stride: {frame: int(row[frame]["scenes"]) for frame in sorted(row)} for stride, row in cells.items()},
             int(data["scenes"]),
-            {stride: dict.fromkeys(METRICS, curve_of(np.empty(0, int), np.empty((0, 0)))) for stride in cells},
+            {stride: dict.fromkeys((*METRICS, *TIME_MEANS), empty) for stride in cells},
+            warmup,
+            {stride: _scores(summary["scores"][str(stride)]) for stride in cells} if is_imported else {},
         )
 
     source = folder / "curves.csv" if (folder / "curves.csv").exists() else folder / "scenes.csv"
@@ -160,6 +172,13 @@ def _reading(path: Path) -> Iterator[None]:
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError, csv.Error) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
             raise InputError(f"it is damaged, or `evaluate` did not write it ({cause}).") from None
+
+
+def _scores(cells: dict[str, Cell]) -> dict[str, Cell]:
+    return {
+        who: {key: None if (value := cells[who][key]) is None else float(value) for key in SCORE_KEYS}
+        for who in ("model", "free_flight", *cells.keys() & {"pybullet"})
+    }
 
 
 def _stored_curves(rows: Iterable[dict[str, str]]) -> Iterator[tuple[int, str, Curve]]:

@@ -3,13 +3,13 @@
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, FigureBase
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
@@ -27,11 +27,17 @@ _PANELS = {
     "rotation_rmse_deg": "Rotation RMSE (degrees)",
     "penetration_depth": "Penetration depth (m)",
 }
+_IMPORTED_PANELS = {
+    "position_percent": "Position error (% of size, log scale)",
+    "rotation_mae_deg": "Rotation error (degrees)",
+    "penetration_depth": _PANELS["penetration_depth"],
+}
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
 _MARKERS = "os^vP"
 _GREY = "0.3"
 _MILLIMETRE = 1e-3
+_PYBULLET: dict[str, Any] = {"color": "black", "linestyle": "-.", "linewidth": 1.0}
 _WIDTH = 9  # inches
 _STYLE = {
     "font.size": 9,
@@ -59,28 +65,33 @@ def write_report_plot(curves: Curves, summary: Summary, stem: Path) -> None:
     # A bare Figure needs no display, and leaves pyplot's global state alone.
     figure = Figure(figsize=(_WIDTH, 3.6))
     figure.subplots_adjust(left=0.06, right=0.985, bottom=0.26, top=0.8, wspace=0.22)
-    panels = dict(zip(_PANELS, figure.subplots(1, len(_PANELS)), strict=True))
+    panels = _panels(figure, list(curves.values()), is_imported="scores" in summary)
     is_model = summary["weights"]["sha256"] is not None
     series, keys = [], []
     for number, (stride, own) in enumerate(curves.items()):
         series.append(_Series(number, own, [int(frame) for frame in summary["metrics"][str(stride)]]))
         keys.append((f"stride {stride}", _key(number)))
         colour, published = _style(number)["color"], summary["published"].get(str(stride), {})
-        for name in ("position_rmse", "rotation_rmse_deg"):
+        for name in list(panels)[:2]:
             if is_model:
                 baseline = own[f"free_flight_{name}"]
                 panels[name].plot(baseline.frame, baseline.mean, "--", color=colour, linewidth=0.8)
             figures = [cell[name] for cell in published.values()]
             panels[name].plot(list(map(int, published)), figures, "D", color=colour, ms=4.5, mec="white", zorder=3)
         truth = own["truth_penetration_depth"]
-        panels["penetration_depth"].plot(truth.frame, truth.mean, "x:", color=_GREY, clip_on=False)
+        if "penetration_depth" in panels:
+            panels["penetration_depth"].plot(truth.frame, truth.mean, "x:", color=_GREY, clip_on=False)
+    if "pybullet" in summary:
+        _draw_pybullet(panels, series[0].curves)
+        keys.append(("PyBullet", Line2D([], [], **_PYBULLET)))
     _draw(panels, series, float(summary["data"]["frame_rate"]))
 
     if is_model:
         keys.append(("free flight", Line2D([], [], color=_GREY, linestyle="--", linewidth=0.8)))
     if summary["published"]:
         keys.append(("published", Line2D([], [], color=_GREY, linestyle="", marker="D")))
-    keys.append(("penetration in the truth", Line2D([], [], color=_GREY, linestyle=":", marker="x")))
+    if "penetration_depth" in panels:
+        keys.append(("penetration in the truth", Line2D([], [], color=_GREY, linestyle=":", marker="x")))
     _add_legend(figure, keys + _statistics_keys(series), "lower center", columns=4)
     figure.suptitle("\n".join(_plain(line, width=125, lines=1) for line in headline(summary)), fontsize=9)
     _save(figure, stem, dpi=160)
@@ -94,6 +105,8 @@ def write_comparison_plot(blocks: Sequence[Block], names: Sequence[str], stem: P
         [_Series(names.index(name), each.curves[block.stride], block.frames) for name, each in block.reports.items()]
         for block in blocks
     ]
+    if any(block.with_pybullet for block in blocks):
+        keys.append(("PyBullet", Line2D([], [], **_PYBULLET)))
     keys += _statistics_keys([series for row in rows for series in row])
     longest = max(len(line) for name, _ in keys for line in name.splitlines())
     columns = max(1, 110 // (longest + 6))
@@ -103,10 +116,29 @@ def write_comparison_plot(blocks: Sequence[Block], names: Sequence[str], stem: P
     for index, (part, block, row) in enumerate(zip(parts, blocks, rows, strict=True)):
         scenes = "" if index and block.title == blocks[index - 1].title else f": {block.title}"
         part.suptitle(_plain(f"Stride {block.stride}{scenes}", width=105), fontsize=9, fontweight="bold")
-        panels = dict(zip(_PANELS, part.subplots(1, len(_PANELS)), strict=True))
+        panels = _panels(part, [each.curves for each in row], is_imported=bool(block.first.scores))
+        if engine := block.with_pybullet:
+            _draw_pybullet(panels, engine.curves[block.stride])
         _draw(panels, row, block.first.frame_rate)
     _add_legend(figure, keys, "outside lower center", columns=columns)
     _save(figure, stem, dpi=200)
+
+
+def _panels(figure: FigureBase, curves: Sequence[Mapping[str, Curve]], *, is_imported: bool) -> dict[str, Axes]:
+    """By metric: position, rotation, and penetration, which recordings that have none do without."""
+    titles = dict(_IMPORTED_PANELS if is_imported else _PANELS)
+    if is_imported and not any(each["penetration_depth"].mean.any() for each in curves):
+        del titles["penetration_depth"]
+    panels = dict(zip(titles, figure.subplots(1, len(titles)), strict=True))
+    for name, axes in panels.items():
+        axes.set_title(titles[name])
+    return panels
+
+
+def _draw_pybullet(panels: Mapping[str, Axes], curves: Mapping[str, Curve]) -> None:
+    for name, axes in panels.items():
+        if curve := curves.get(f"pybullet_{name}"):
+            axes.plot(curve.frame, curve.mean, zorder=3, **_PYBULLET)
 
 
 def _draw(panels: Mapping[str, Axes], series: Sequence[_Series], frame_rate: float) -> None:
@@ -121,22 +153,23 @@ def _draw(panels: Mapping[str, Axes], series: Sequence[_Series], frame_rate: flo
             # Side by side, so that no bar hides another.
             shifted = curve.frame[at] + last * min(0.006, 0.03 / len(series)) * (index - (len(series) - 1) / 2)
             axes.vlines(shifted, curve.ci95_low[at], curve.ci95_high[at], color=style["color"], linewidth=0.9)
-        axes.set(title=_PANELS[name], xlabel=f"frame, at {frame_rate:g} Hz", xlim=(0, 1.03 * last))
+        axes.set(xlabel=f"frame, at {frame_rate:g} Hz", xlim=(0, 1.03 * last))
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
         axes.grid(color="0.92")
-    panels["rotation_rmse_deg"].set_ylim(bottom=0)
-    _make_logarithmic(panels["position_rmse"])
-    axes = panels["penetration_depth"]
-    axes.set_ylim(0, max(_MILLIMETRE, axes.get_ylim()[1]))
-    if not any(len(each.curves["penetration_depth"].frame) for each in series):
-        axes.text(0.5, 0.5, "not measured: bodies have no faces", ha="center", transform=axes.transAxes)
+    position, rotation, *penetration = panels.values()
+    rotation.set_ylim(bottom=0)
+    _make_logarithmic(position, least=0.1 if "position_percent" in panels else _MILLIMETRE)
+    for axes in penetration:
+        axes.set_ylim(0, max(_MILLIMETRE, axes.get_ylim()[1]))
+        if not any(len(each.curves["penetration_depth"].frame) for each in series):
+            axes.text(0.5, 0.5, "not measured: bodies have no faces", ha="center", transform=axes.transAxes)
 
 
-def _make_logarithmic(axes: Axes) -> None:
+def _make_logarithmic(axes: Axes, *, least: float) -> None:
     """Free flight falls through the floor, and on a linear scale its error would flatten every other curve."""
-    top = max(_MILLIMETRE, 1.5 * axes.get_ylim()[1])
-    axes.set_ylim(min(_MILLIMETRE, top / 1000), top)
+    top = max(least, 1.5 * axes.get_ylim()[1])
+    axes.set_ylim(min(least, top / 1000), top)
     axes.set_yscale("log")
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_locator(NullLocator())

@@ -3,26 +3,28 @@
 Each error belongs to one scene at one frame. Scenes then count equally.
 """
 
+import collections
 import dataclasses
 import functools
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.data.views.observing import Observer
-from rigidformer_jax.dynamics.rollout import Diverged, rollout
+from rigidformer_jax.dynamics.rollout import Diverged
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.evaluation import protocol
-from rigidformer_jax.evaluation.curves import Curve, curve_of
+from rigidformer_jax.evaluation.curves import Curve, ragged_curve
+from rigidformer_jax.evaluation.formats import PREFIXES, TIME_MEANS
 from rigidformer_jax.evaluation.penetration import CollisionShape, scene_penetration
 from rigidformer_jax.evaluation.protocol import EvalCase, PoseSequence
+from rigidformer_jax.evaluation.relative import Poses, angle_between, relative_errors, sizes_and_centres
 from rigidformer_jax.geometry.mesh import Mesh
-from rigidformer_jax.geometry.quaternions import conjugate, product
 from rigidformer_jax.networks.completion.complete import completion_network
 from rigidformer_jax.networks.model import Model, View
 from rigidformer_jax.scene.batch import Batch
@@ -30,6 +32,7 @@ from rigidformer_jax.world.segments import starts
 
 Vectors = Float[np.ndarray, "steps bodies 3"]
 Values = Float[np.ndarray, "steps scenes"]
+Rows = list[Float[np.ndarray, " _steps"]]  # for each scene, up to its end
 Depths = dict[Recording, dict[int, float]]  # by scene and frame
 
 # Training asks after every epoch. What is prepared for a dataset lives as long as the dataset does.
@@ -50,58 +53,80 @@ def position_rmse(predicted: Vectors, truth: Vectors, bodies: Int[np.ndarray, " 
     return np.sqrt(_scene_means(np.einsum("...i,...i", offsets, offsets), bodies))
 
 
-def angle_between(first: Float[np.ndarray, "*batch 4"], second: Float[np.ndarray, "*batch 4"]) -> np.ndarray:
-    """The geodesic angle in degrees, from 0 to 180. The quaternions need not have unit length."""
-    relative = product(conjugate(first), second)
-    # The author's arcsine is the same angle, but loses digits near 180 degrees.
-    sine = np.sqrt(np.einsum("...i,...i", relative[..., 1:], relative[..., 1:]))
-    return np.degrees(2 * np.arctan2(sine, np.abs(relative[..., 0])))
-
-
 def _scene_means(values: Float[np.ndarray, "steps bodies"], bodies: Int[np.ndarray, " scenes"]) -> Values:
     return np.add.reduceat(values, starts(bodies), axis=1) / bodies
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scores:
-    """Values are NaN where a scene has ended. Penetration is measured only at the scored frames."""
+    """Penetration is measured only at the scored frames, and is NaN at others."""
 
     case: EvalCase
-    model: Mapping[str, Values]
-    free_flight: Mapping[str, Values]
-    truth: Mapping[str, Values]
+    groups: Mapping[str, Mapping[str, Rows]]  # by a key of `PREFIXES`, and metric
 
     @property
-    def columns(self) -> dict[str, Values]:
+    def columns(self) -> dict[str, Rows]:
         """All values, by their names in the CSV files."""
-        groups = {"": self.model, "free_flight_": self.free_flight, "truth_": self.truth}
-        return {prefix + name: values for prefix, group in groups.items() for name, values in group.items()}
+        return {PREFIXES[key] + name: rows for key, group in self.groups.items() for name, rows in group.items()}
 
     @functools.cached_property
     def curves(self) -> dict[str, Curve]:
         """For each of `columns`, from the last given frame on."""
-        steps = np.arange(self.case.warmup - 1, self.case.num_steps)
-        return {name: curve_of(steps * self.case.stride, values[steps]) for name, values in self.columns.items()}
+        first, stride = self.case.warmup - 1, self.case.stride
+        return {name: ragged_curve(first, stride, rows) for name, rows in self.columns.items()}
+
+    @functools.cached_property
+    def time_means(self) -> dict[str, Float[np.ndarray, " scenes"]]:
+        """Each recording's score, for those of `columns` that it is made of."""
+        own = {name: rows for name, rows in self.columns.items() if name.endswith(TIME_MEANS)}
+        return {name: np.array([row.mean() for row in rows]) for name, rows in own.items()}
 
 
 class Scorer:
-    """Scores the cases of one dataset."""
+    """Scores the cases of one dataset. `pybullet` has its poses for each recording, if it was run."""
 
-    def __init__(self, meshes: Mapping[str, Mesh]) -> None:
+    def __init__(self, meshes: Mapping[str, Mesh], pybullet: Mapping[Recording, Poses] | None = None) -> None:
         self.shapes = {shape: CollisionShape(mesh) for shape, mesh in meshes.items() if len(mesh.faces)}
+        self._meshes, self._pybullet = meshes, pybullet
         self._true_depths: Depths = {}  # The truth is the same at every stride.
 
-    def score(self, case: EvalCase, predicted: PoseSequence | None) -> Scores:
-        """Without `predicted`, free flight itself is what is scored."""
+    def score(self, case: EvalCase, predictions: Iterable[PoseSequence | None]) -> Scores:
+        """There is a prediction for each of the case's `parts`. For None, free flight itself is what is scored."""
+        rows: dict[tuple[str, str], dict[Recording, np.ndarray]] = collections.defaultdict(dict)
+        for part, predicted in zip(case.parts, predictions, strict=True):
+            for key, group in self._groups(part, predicted).items():
+                for name, values in group.items():
+                    ended = (row[: last + 1] for row, last in zip(values.T, part.last_steps, strict=True))
+                    rows[key, name].update(zip(part.recordings, ended, strict=True))
+        groups: dict[str, dict[str, Rows]] = collections.defaultdict(dict)
+        for (key, name), by_scene in rows.items():
+            groups[key][name] = [by_scene[recording] for recording in case.recordings]
+        return Scores(case, dict(groups))
+
+    def _groups(self, case: EvalCase, predicted: PoseSequence | None) -> dict[str, dict[str, Values]]:
         flight = protocol.free_flight(case)
-        baseline = scene_errors(flight, case.truth, case.bodies)
-        errors = baseline if predicted is None else scene_errors(predicted, case.truth, case.bodies)
-        return Scores(
-            case,
-            model=errors | {"penetration_depth": self._penetration(case, predicted or flight, {})},
-            free_flight=baseline,
-            truth={"penetration_depth": self._penetration(case, case.truth, self._true_depths)},
-        )
+        baseline = self._errors(case, flight)
+        errors = baseline if predicted is None else self._errors(case, predicted)
+        groups = {
+            "metrics": errors | {"penetration_depth": self._penetration(case, predicted or flight, {})},
+            "free_flight": baseline,
+            "truth": {"penetration_depth": self._penetration(case, case.truth, self._true_depths)},
+        }
+        if self._pybullet:
+            groups["pybullet"] = self._errors(case, case.sampled(self._pybullet[each] for each in case.recordings))
+        return groups
+
+    def _errors(self, case: EvalCase, predicted: PoseSequence) -> dict[str, Values]:
+        """Of the bodies that are not kinematic."""
+        free = ~case.is_kinematic if case.is_kinematic.any() else slice(None)
+        ours, truth = (PoseSequence(*(track[:, free] for track in poses)) for poses in (predicted, case.truth))
+        bodies = np.add.reduceat(~case.is_kinematic, starts(case.bodies))
+        errors = scene_errors(ours, truth, bodies)
+        if case.to_the_end:
+            measures = zip(*(sizes_and_centres(each, self._meshes) for each in case.recordings), strict=True)
+            relative = relative_errors(ours, truth, *(np.concatenate(each)[free] for each in measures))
+            errors["position_percent"] = _scene_means(relative[..., 0], bodies)
+        return errors
 
     def _penetration(self, case: EvalCase, poses: PoseSequence, known: Depths) -> Values:
         depths = np.full((case.num_steps, len(case.recordings)), np.nan)
@@ -122,9 +147,9 @@ def selection_score(model: Model, dataset: Dataset, view: View = "full", complet
     A scene that ends sooner is scored at one half, three quarters and all of its length, rounded down to the stride.
     The score is infinite only if the rollout diverges.
     """
-    case, batch = _prepared(dataset, min(model.strides), view, completion)
+    case, batch = _prepared(model, dataset, view, completion)
     try:
-        positions = protocol.without_padding(rollout(model, batch, case.num_steps), "positions")
+        positions = protocol.model_poses(model, batch, case).positions
     except Diverged:
         return math.inf
     except InputError:
@@ -137,17 +162,17 @@ def selection_score(model: Model, dataset: Dataset, view: View = "full", complet
 
 def check_scenes(model: Model, dataset: Dataset, view: View = "full", completion: Model | None = None) -> None:
     """Fails as `selection_score` would on these scenes, but computes nothing with the weights."""
-    case, batch = _prepared(dataset, min(model.strides), view, completion)
+    case, batch = _prepared(model, dataset, view, completion)
     with naming(dataset.title):
         case.check(model, batch)
 
 
-def _prepared(dataset: Dataset, stride: int, view: View, completion: Model | None) -> tuple[EvalCase, Batch]:
-    prepared = _PREPARED.setdefault(dataset, {})
-    if (key := (stride, view, completion)) not in prepared:
+def _prepared(model: Model, dataset: Dataset, view: View, completion: Model | None) -> tuple[EvalCase, Batch]:
+    prepared, stride, solver = _PREPARED.setdefault(dataset, {}), min(model.strides), protocol.is_solver(model)
+    if (key := (stride, solver, view, completion)) not in prepared:
         (case,) = protocol.cases_of(dataset, [stride])
         if view != "full":
             with naming(dataset.title):
                 case = case.viewed(Observer(dataset), completion_network(completion) if view == "completed" else None)
-        prepared[key] = case, protocol.warmup_batches(dataset, [case])[0]
+        prepared[key] = case, protocol.warmup_batches(dataset, [case], solver=solver)[0]
     return prepared[key]

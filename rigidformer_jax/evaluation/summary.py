@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from rigidformer_jax.data.dataset import Dataset
-from rigidformer_jax.engines.recording import Environment
-from rigidformer_jax.evaluation.curves import or_none
-from rigidformer_jax.evaluation.formats import FORMAT_VERSION, Cell, Summary
+from rigidformer_jax.data.scenes import is_kinematic
+from rigidformer_jax.engines.recording import Environment, Recording
+from rigidformer_jax.evaluation.curves import curve_of, or_none
+from rigidformer_jax.evaluation.formats import FORMAT_VERSION, PREFIXES, SCORE_KEYS, TIME_MEANS, Cell, Cells, Summary
 from rigidformer_jax.evaluation.penetration import CollisionShape
-from rigidformer_jax.evaluation.protocol import WARMUP, EvalCase
+from rigidformer_jax.evaluation.protocol import WARMUP, EvalCase, is_solver
 from rigidformer_jax.evaluation.published import published_for, published_notes
-from rigidformer_jax.evaluation.scores import Scores, Values
+from rigidformer_jax.evaluation.scores import Scores
 from rigidformer_jax.networks.model import Model, View, settings_of
 
 FREE_FLIGHT = "free-flight"
@@ -29,7 +30,11 @@ def summarise(
     completion: Model | None = None,
 ) -> Summary:
     fine_tuned = model is not None and model.view != "full"
-    return {
+
+    def cells(key: str) -> Cells:
+        return {str(scores.case.stride): _cells(scores, key) for scores in results}
+
+    summary: Summary = {
         "format_version": FORMAT_VERSION,
         "label": label,
         "weights": {"source": FREE_FLIGHT, "sha256": None} if model is None else about_weights(model),
@@ -46,14 +51,19 @@ def summarise(
         "completion": None if completion is None else about_weights(completion) | {"precision": "highest"},
         "bodies": {str(scores.case.stride): _observed(dataset, scores.case) for scores in results},
         "warmup_frames": results[0].case.warmup,
-        "metrics": {str(scores.case.stride): _cells(scores, scores.model) for scores in results},
-        "free_flight": {
-            str(scores.case.stride): _cells(scores, scores.free_flight, "free_flight_") for scores in results
-        },
-        "truth": {str(scores.case.stride): _cells(scores, scores.truth, "truth_") for scores in results},
+        "metrics": cells("metrics"),
+        "free_flight": cells("free_flight"),
+        "truth": cells("truth"),
         "published": published_for(dataset, view, fine_tuned=fine_tuned),
-        "notes": [*notes, *published_notes(dataset, view, fine_tuned=fine_tuned)],
+        "notes": list(notes),
     }
+    if results[0].case.to_the_end:
+        summary["scores"] = {str(scores.case.stride): _scores(scores) for scores in results}
+    else:
+        summary["notes"] += published_notes(dataset, view, fine_tuned=fine_tuned)
+    if "pybullet" in results[0].groups:
+        summary["pybullet"] = cells("pybullet")
+    return summary
 
 
 def about_weights(model: Model) -> dict[str, str | None]:
@@ -67,8 +77,20 @@ def about_weights(model: Model) -> dict[str, str | None]:
     return {"source": model.source, "sha256": digest.hexdigest(), "precision": model.precision}
 
 
-def _cells(scores: Scores, values: Mapping[str, Values], prefix: str = "") -> dict[str, Cell]:
+def _scores(scores: Scores) -> dict[str, Cell]:
+    """The means over recordings of their means over frames."""
     cells = {}
+    for who, key in (("model", "metrics"), ("pybullet", "pybullet"), ("free_flight", "free_flight")):
+        if key in scores.groups:
+            curve = curve_of(np.arange(2), np.array([scores.time_means[PREFIXES[key] + name] for name in TIME_MEANS]))
+            values = np.c_[curve.mean, curve.std / np.sqrt(curve.scenes), curve.ci95_low, curve.ci95_high]
+            cells[who] = dict(zip(SCORE_KEYS, map(or_none, values.flat), strict=True))
+            cells[who]["scenes"] = len(scores.case.recordings)
+    return cells
+
+
+def _cells(scores: Scores, key: str) -> dict[str, Cell]:
+    cells, values, prefix = {}, scores.groups[key], PREFIXES[key]
     for frame in scores.case.scored_frames:
         step = frame // scores.case.stride
         cell: Cell = {}
@@ -76,17 +98,22 @@ def _cells(scores: Scores, values: Mapping[str, Values], prefix: str = "") -> di
             point = scores.curves[prefix + name].at(frame)
             cell |= {name: point["mean"], **{f"{name}_{end}": point[end] for end in ("ci95_low", "ci95_high")}}
         if "penetration_depth" in values:
-            cell["penetration_depth_max"] = or_none(np.fmax.reduce(values["penetration_depth"][step]))
+            depths = [row[step] for row in values["penetration_depth"] if step < len(row)]
+            cell["penetration_depth_max"] = or_none(np.fmax.reduce(depths))
         cells[str(frame)] = cell | {"scenes": int((scores.case.last_steps >= step).sum())}
     return cells
 
 
 def caveats(
-    dataset: Dataset, results: Sequence[Scores], strides: Sequence[int], shapes: Mapping[str, CollisionShape]
+    model: Model | None,
+    dataset: Dataset,
+    results: Sequence[Scores],
+    strides: Sequence[int],
+    shapes: Mapping[str, CollisionShape],
 ) -> Iterator[str]:
     """What a reader must know before comparing these numbers with others."""
     warmup, scored = results[0].case.warmup, {each.case.stride: len(each.case.recordings) for each in results}
-    if warmup < WARMUP:
+    if warmup < WARMUP and not results[0].case.to_the_end:
         yield f"The scenes are too short for the protocol's {WARMUP} warm-up frames, so {warmup} were given."
     for stride in strides:
         long_enough = len(EvalCase.of(dataset, stride, warmup).recordings)
@@ -97,15 +124,24 @@ def caveats(
                 f"Stride {stride} leaves out {missing} of {len(dataset.recordings)} scenes, "
                 f"which have fewer than the {warmup * stride + 1} frames that it needs."
             )
-    if others := [recording.environment for recording in dataset.recordings if recording.environment != Environment()]:
-        yield (
-            f"{len(others)} of {len(dataset.recordings)} scenes have another world than the benchmark's, the first "
-            f"with {others[0]}. Free flight uses each scene's gravity, but a model is not told of the world."
-        )
+    if model is not None and not is_solver(model):
+        yield from _untold(dataset.recordings)
+    if kinematic := sum(int(is_kinematic(recording).sum()) for recording in dataset.recordings):
+        yield f"{kinematic} kinematic bodies follow their recorded paths, and are not scored."
     if clouds := sorted(dataset.meshes.keys() - shapes.keys()):
         yield f"Penetration is not measured for bodies without faces: {', '.join(clouds)}."
     if shells := sorted(name for name, shape in shapes.items() if shape.is_open):
         yield f"Penetration counts only the surface, and no inside, where a mesh is not closed: {', '.join(shells)}."
+
+
+def _untold(recordings: Sequence[Recording]) -> Iterator[str]:
+    if others := [recording.environment for recording in recordings if recording.environment != Environment()]:
+        yield (
+            f"{len(others)} of {len(recordings)} scenes have another world than the benchmark's, the first with "
+            f"{others[0]}. A learned network is told only the floor's height."
+        )
+    if any(recording.inertia is not None or recording.centres_of_mass is not None for recording in recordings):
+        yield "A learned network is not told the bodies' inertia or centres of mass."
 
 
 def _observed(dataset: Dataset, case: EvalCase) -> dict[str, int]:

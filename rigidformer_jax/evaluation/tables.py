@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rich.console import Group, RenderableType
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
-from rigidformer_jax.evaluation.formats import Cell, Report, Summary, data_title
+from rigidformer_jax.evaluation.formats import TIME_MEANS, Cell, Report, Summary, data_title
 from rigidformer_jax.evaluation.latex import escape
 from rigidformer_jax.terminal import printable
 
@@ -16,6 +16,12 @@ _MEANS = "All are means over scenes, ± half the width of their 95% confidence i
 _LEGEND = (
     "Errors are position RMSE / rotation RMSE, and MAE is the rotation's. Penetration is that of each scene's deepest "
     f"pair of bodies. {_MEANS}"
+)
+_SCORES = "Mean over each recording's frames"
+_SCORE_HEADINGS = ("position (% of size)", "rotation (deg)")
+_SCORE_LEGEND = (
+    "Errors are the centre's, in % of the body's longest side, and the geodesic angle, averaged over each recording's "
+    f"frames. {_MEANS}"
 )
 # A comparison's metrics: the heading, the factor from the stored unit, and the decimals.
 _COMPARED = {
@@ -42,8 +48,23 @@ def report_tables(summary: Summary) -> Group:
     for stride in summary["metrics"]:
         observed = ": {observed} of {all} bodies observed".format(**summary["bodies"][stride])
         heading = f"\nStride {stride}" + observed * (summary["view"] != "full")
-        parts += [Text(heading, style="bold"), _table(summary, stride)]
-    return Group(*parts, Text(), *(Text(printable(note)) for note in (_LEGEND, *summary["notes"])))
+        parts += [Text(heading, style="bold"), (_score_table if "scores" in summary else _table)(summary, stride)]
+    legend = _SCORE_LEGEND if "scores" in summary else _LEGEND
+    return Group(*parts, Text(), *(Text(printable(note)) for note in (legend, *summary["notes"])))
+
+
+def _score_table(summary: Summary, stride: str) -> Table:
+    names = {"model": "model"} if summary["weights"]["sha256"] else {}
+    names |= {"pybullet": "PyBullet", "free_flight": "free flight"}
+    table = Table("", *(Column(heading, justify="right") for heading in _SCORE_HEADINGS), box=None, pad_edge=False)
+    for who, cell in summary["scores"][stride].items():
+        if who in names:
+            table.add_row(names[who], *_score_row(cell))
+    return table
+
+
+def _score_row(cell: Cell) -> list[str]:
+    return [_mean({"mean": cell[name], "ci95_high": cell[f"{name}_ci95_high"]}, 1, 2) for name in TIME_MEANS]
 
 
 def _table(summary: Summary, stride: str) -> Table:
@@ -93,14 +114,21 @@ class Block(NamedTuple):
     stride: int
     reports: dict[str, Report]  # by name
     frames: list[int]  # those that are scored
-    shown: list[int]  # those of them that a table has room for
+    shown: list[int]  # those of them that a table has room for. With none, it shows imported recordings' scores.
 
     @property
     def first(self) -> Report:
         return next(iter(self.reports.values()))
 
+    @property
+    def with_pybullet(self) -> Report | None:
+        """One that has scored PyBullet, which is the same in all."""
+        return next((each for each in self.reports.values() if "pybullet" in each.scores.get(self.stride, ())), None)
+
     def headings(self) -> list[list[str]]:
         """The stride and the frames, and how many scenes reach each frame unless all do."""
+        if not self.shown:
+            return [[f"Stride {self.stride}", *_SCORE_HEADINGS]]
         rows = [[f"Stride {self.stride}", *(f"frame {frame}" for frame in self.shown)]]
         counts = [max(each.scored[self.stride].get(f, 0) for each in self.reports.values()) for f in self.shown]
         if set(counts) != {self.first.num_scenes}:
@@ -109,6 +137,12 @@ class Block(NamedTuple):
 
     def sections(self) -> Iterator[tuple[str, list[list[str]]]]:
         """For each metric that was measured: its heading, and a row for each report."""
+        if not self.shown:
+            rows = [[name, *_score_row(each.scores[self.stride]["model"])] for name, each in self.reports.items()]
+            if engine := self.with_pybullet:
+                rows.append(["PyBullet", *_score_row(engine.scores[self.stride]["pybullet"])])
+            yield _SCORES, rows
+            return
         for metric, (heading, factor, digits) in _COMPARED.items():
             curves = {name: report.curves[self.stride][metric] for name, report in self.reports.items()}
             rows = [[name, *(_mean(curve.at(f), factor, digits) for f in self.shown)] for name, curve in curves.items()]
@@ -124,7 +158,13 @@ def _mean(point: Cell, factor: float, digits: int) -> str:
 
 
 def _by_title(blocks: Sequence[Block]) -> Iterator[tuple[str, Iterator[Block]]]:
-    return itertools.groupby((block for block in blocks if block.shown), lambda block: block.title)
+    return itertools.groupby(
+        (block for block in blocks if block.shown or block.first.scores), lambda block: block.title
+    )
+
+
+def _width(blocks: Sequence[Block]) -> int:
+    return max(len(block.headings()[0]) for _, own in _by_title(blocks) for block in own)
 
 
 def comparison_table(blocks: Sequence[Block]) -> Group:
@@ -132,7 +172,7 @@ def comparison_table(blocks: Sequence[Block]) -> Group:
     for title, own in _by_title(blocks):
         table = Table(box=None, pad_edge=False, show_header=False, padding=(0, 1, 0, 0))
         table.add_column(overflow="fold")
-        for _ in range(max(len(block.shown) for block in blocks)):
+        for _ in range(_width(blocks) - 1):
             table.add_column(justify="right", overflow="fold")
         for block in own:
             table.add_row()
@@ -148,7 +188,7 @@ def comparison_table(blocks: Sequence[Block]) -> Group:
 
 def latex_table(blocks: Sequence[Block]) -> str:
     """A `tabular` to `\\input`, which needs only booktabs."""
-    width = 1 + max(len(block.shown) for block in blocks)
+    width = _width(blocks)
 
     def line(cells: Sequence[str]) -> str:
         return " & ".join([*map(escape, cells), *[""] * (width - len(cells))]) + r" \\"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
+    import numpy as np
     from jaxtyping import ArrayLike, Float
 
 
@@ -26,6 +27,15 @@ class Control(NamedTuple):
 
     forces: Float[ArrayLike, "bodies 3"] | None = None
     torques: Float[ArrayLike, "bodies 3"] | None = None
+
+
+class Drive(NamedTuple):
+    """What is done to one scene over a rollout of `steps`."""
+
+    steps: int
+    controls: Control = Control()  # with a leading axis of steps
+    # The linear and angular velocity that a kinematic body is given for each step. NaN leaves a body's own.
+    steering: Float[np.ndarray, "steps bodies 2 3"] | None = None
 
 
 FLOOR = Floor()

@@ -11,10 +11,11 @@ from jaxtyping import Bool, Float, UInt8
 
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.geometry.mesh import Mesh
+from rigidformer_jax.networks.model import Model
 
 Colour = tuple[int, int, int]
 
-MODEL, TRUTH = "Learned model", "Truth"
+MODEL, TRUTH, RECORDING, PYBULLET = "Learned model", "Truth", "Recording", "PyBullet"
 # At stride 5 of 240 Hz this is 12 frames a second, slow enough to follow a bounce.
 SLOW_MOTION = 4
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -37,6 +38,10 @@ class Track(NamedTuple):
     positions: Float[np.ndarray, "frames bodies 3"]
     quaternions: Float[np.ndarray, "frames bodies 4"]  # wxyz
 
+    def above(self, floor_height: float) -> "Track":
+        """A clip's floor is at z = 0."""
+        return self._replace(positions=self.positions - [0, 0, floor_height])
+
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Clip:
@@ -44,8 +49,10 @@ class Clip:
     shapes: tuple[Mesh, ...]  # each body in its own frame, at its size. One without faces is shown as points.
     prediction: Track
     truth: Track | None  # may end before the prediction does
+    engine: Track | None = None  # to compare the prediction with
     warmup_frames: int
     seconds_per_frame: float
+    slow_motion: int = SLOW_MOTION
     frame_step: int = 1  # between the numbers that two successive frames are shown with
     clouds: tuple[Cloud, ...] = ()  # of a partial view. They stand for the prediction's shapes.
 
@@ -65,7 +72,7 @@ class Clip:
     @property
     def tracks(self) -> list[Track]:
         """From left to right."""
-        return [self.prediction] if self.truth is None else [self.truth, self.prediction]
+        return [track for track in (self.truth, self.prediction, self.engine) if track is not None]
 
     @property
     def num_frames(self) -> int:
@@ -73,7 +80,7 @@ class Clip:
 
     @property
     def frames_per_second(self) -> float:
-        return 1 / (SLOW_MOTION * self.seconds_per_frame)
+        return 1 / (self.slow_motion * self.seconds_per_frame)
 
     @functools.cached_property
     def radii(self) -> Float[np.ndarray, " bodies"]:
@@ -134,6 +141,10 @@ def body_meshes(recording: Recording, meshes: Mapping[str, Mesh]) -> tuple[Mesh,
     """Each body's mesh, at its size."""
     own = (meshes[shape] for shape in recording.shape)
     return tuple(Mesh(size * mesh.vertices, mesh.faces) for mesh, size in zip(own, recording.size, strict=True))
+
+
+def label_of(model: Model | None) -> str:
+    return "Free flight" if model is None else "Hybrid model" if model.network.limits.solver else MODEL
 
 
 def colour_of(body: int) -> Colour:

@@ -11,7 +11,7 @@ import viser
 
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import PathLike, atomic
-from rigidformer_jax.viewing.clip import SLOW_MOTION, Clip, Track, colour_of
+from rigidformer_jax.viewing.clip import Clip, Track, colour_of
 
 TruthLayout = Literal["beside", "over"]
 
@@ -80,12 +80,14 @@ def _warning(clip: Clip) -> str:
 
 
 def _legend(clip: Clip, layout: TruthLayout, every: int) -> str:
-    sentences = [f"{clip.prediction.label} is given {clip.warmup_frames} frames, and then runs free."]
+    given = f"{clip.warmup_frames} frames" if clip.warmup_frames > 1 else "the first pose and velocity"
+    sentences = [f"{clip.prediction.label} is given {given}, and then runs free."]
     if clip.truth is not None and layout == "over":
         sentences.append(f"Ghosts: {clip.truth.label}.")
     if clip.clouds:
         sentences.append(f"{clip.cloud_legend} Bodies that the camera missed are left out.")
-    sentences.append(f"{SLOW_MOTION} times slower than life. Squares of {clip.tile:g} m.")
+    speed = "In real time" if clip.slow_motion == 1 else f"{clip.slow_motion} times slower than life"
+    sentences.append(f"{speed}. Squares of {clip.tile:g} m.")
     if every > 1:
         sentences.append(f"One frame in {every} is shown.")
     return " ".join([*sentences, "Drag to orbit, scroll to zoom."])
@@ -112,18 +114,18 @@ class _ViserScene:
         self._scene, self._clip = server.scene, clip
         # An even number of squares, since the grid has a line through its middle.
         width, depth = 2 * clip.tile * np.ceil(np.ptp(clip.bounds, axis=0)[:2] / (2 * clip.tile))
-        spacing = _FLOOR_SPACING * width if layout == "beside" and clip.truth is not None else 0.0
-        self._scale = _aim(server.initial_camera, width + spacing, depth, clip.bounds[1, 2])
+        ghost = clip.truth if layout == "over" else None
+        named = {"/truth": clip.truth, "/prediction": clip.prediction, "/engine": clip.engine}
+        floors = {name: track for name, track in named.items() if track is not None and track is not ghost}
+        offsets = _FLOOR_SPACING * width * (np.arange(len(floors)) - (len(floors) - 1) / 2)
+        self._scale = _aim(server.initial_camera, width + np.ptp(offsets), depth, clip.bounds[1, 2])
         self._light()
         self._bodies: list[tuple[Track, list[viser.SceneNodeHandle]]] = []
-        for side, track in zip((-0.5, 0.5), clip.tracks, strict=False):
-            name = "/truth" if track is clip.truth else "/prediction"
-            self._scene.add_frame(name, show_axes=False, position=(self._scale * side * spacing, 0, 0))
-            is_ghost = layout == "over" and track is clip.truth
-            if not is_ghost:
-                self._add_floor(name, track.label, self._scale * width, self._scale * depth)
-            handles = [self._add_body(f"{name}/body {body}", track, body, is_ghost) for body in range(len(clip.shapes))]
-            self._bodies.append((track, handles))
+        for (name, track), offset in zip(floors.items(), self._scale * offsets, strict=True):
+            if ghost is not None:
+                self._add_track("/truth" if track is clip.prediction else "/truth again", ghost, offset, is_ghost=True)
+            self._add_track(name, track, offset, is_ghost=False)
+            self._add_floor(name, track.label, self._scale * width, self._scale * depth)
         self.show(0)
 
     def show(self, frame: int) -> None:
@@ -141,6 +143,11 @@ class _ViserScene:
         self._scene.configure_default_lights(False)
         self._scene.add_light_ambient("/lights/sky", intensity=1.1)
         self._scene.add_light_directional("/lights/sun", intensity=2.4, cast_shadow=True, position=(-4, -3, 9))
+
+    def _add_track(self, name: str, track: Track, offset: float, *, is_ghost: bool) -> None:
+        self._scene.add_frame(name, show_axes=False, position=(offset, 0, 0))
+        bodies = range(len(self._clip.shapes))
+        self._bodies.append((track, [self._add_body(f"{name}/body {body}", track, body, is_ghost) for body in bodies]))
 
     def _add_floor(self, parent: str, label: str, width: float, depth: float) -> None:
         self._scene.add_grid(

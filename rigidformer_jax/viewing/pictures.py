@@ -7,7 +7,7 @@ import matplotlib
 from PIL import Image, ImageDraw, ImageFont
 
 from rigidformer_jax.errors import InputError, require
-from rigidformer_jax.viewing.clip import SLOW_MOTION, Clip
+from rigidformer_jax.viewing.clip import Clip
 from rigidformer_jax.viewing.renderer import BACKGROUND, Renderer
 
 # The whole picture's sides are multiples of 16, the size of a video encoder's blocks.
@@ -49,7 +49,8 @@ class Pictures:
         clip, middle = self.clip, self.size[1] - _FOOTER // 2
         start, end = _MARGIN + 76, self.size[0] - _MARGIN - 100
         pen.text((_MARGIN, middle), f"{frame * clip.seconds_per_frame:.2f} s", _FAINT_INK, self._plain, anchor="lm")
-        pen.text((self.size[0] - _MARGIN, middle), f"1/{SLOW_MOTION} speed", _FAINT_INK, self._plain, anchor="rm")
+        speed = "real time" if clip.slow_motion == 1 else f"1/{clip.slow_motion} speed"
+        pen.text((self.size[0] - _MARGIN, middle), speed, _FAINT_INK, self._plain, anchor="rm")
         last = clip.num_frames - 1
         for until, colour in ((last, _RULE), (frame, _ACCENT), (min(frame, clip.warmup_frames - 1), _FAINT_INK)):
             pen.line([(start, middle), (start + (end - start) * until / last, middle)], colour, width=4)

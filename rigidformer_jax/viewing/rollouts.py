@@ -57,17 +57,18 @@ def solid_clip(trajectory: Trajectory, scene: int) -> Clip:
 
 def _clip(trajectory: Trajectory, scene: int, shapes: Sequence[Mesh], title: str) -> Clip:
     given, real = trajectory.batch.scenes[scene], trajectory.valid_obj_mask[scene]
-    # The floor is drawn at z = 0. A scene that has none is shown above it.
+    # A scene that has no floor is shown above one.
     radii = [np.linalg.norm(shape.vertices, axis=1).max() for shape in shapes]
     lowest = (trajectory.positions[scene][:, real, 2] - radii).min()
-    floor, truth = np.array([0, 0, given.floor.height if given.floor else lowest]), None
+    floor, truth = given.floor.height if given.floor else lowest, None
     if given.num_frames > trajectory.warmup_frames:
         shown = slice(trajectory.num_frames)
-        truth = Track(TRUTH, given.positions[shown] - floor, given.quaternions[shown])
+        truth = Track(TRUTH, given.positions[shown], given.quaternions[shown]).above(floor)
+    prediction = Track(MODEL, trajectory.positions[scene][:, real], trajectory.quaternions[scene][:, real])
     return Clip(
         title=title,
         shapes=tuple(shapes),
-        prediction=Track(MODEL, trajectory.positions[scene][:, real] - floor, trajectory.quaternions[scene][:, real]),
+        prediction=prediction.above(floor),
         truth=truth,
         warmup_frames=trajectory.warmup_frames,
         seconds_per_frame=given.time_step,

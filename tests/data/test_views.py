@@ -9,9 +9,10 @@ import pytest
 
 import rigidformer_jax as rf
 from rigidformer_jax.data.manifest import Origin
+from rigidformer_jax.data.scenes import cut
 from rigidformer_jax.data.tables import scene_table
 from rigidformer_jax.data.views.casting import TARGET, Flaws, Shot, cast_shots, depth_camera
-from rigidformer_jax.data.views.observing import Observer, completed, cut
+from rigidformer_jax.data.views.observing import Observer, completed
 from rigidformer_jax.data.views.stored import author_files
 from rigidformer_jax.data.writer import writing
 from rigidformer_jax.engines.movi import VARIANTS, camera_position

@@ -14,9 +14,13 @@ from scipy.spatial.distance import pdist
 
 from rigidformer_jax.cli.main import main
 from rigidformer_jax.data.dataset import open_dataset
+from rigidformer_jax.data.manifest import Origin
+from rigidformer_jax.data.scenes import cut
 from rigidformer_jax.demo.comparison import on_device
 from rigidformer_jax.demo.scenes import dataset_scene, recorded_scene, thrown_anew
+from rigidformer_jax.engines import newton
 from rigidformer_jax.errors import InputError, install_line
+from tests.lab import SIZE, TABLE, driven
 from tests.recordings import snapshot, write_dataset
 from tests.viewing.clips import assert_plays
 
@@ -98,7 +102,7 @@ def test_objects_of_a_datasets_scene(demo, without):
     pytest.importorskip("pybullet")
     without("imageio_ffmpeg")
     scenes = [dataclasses.replace(RECORDED.recording, name=name) for name in ("first", "second")]
-    write_dataset(Path("data"), scenes={"validation": scenes}, meshes=RECORDED.meshes)
+    write_dataset(Path("data"), scenes={"validation": scenes}, meshes=RECORDED.meshes, origin=Origin("procedural"))
     order = [3, 4, 5, 0, 1, 2]
     assert (
         demo("--engine pybullet --out shown --data data --split validation --scene second --objects 3 4 5 0 1 2") == 0
@@ -109,6 +113,28 @@ def test_objects_of_a_datasets_scene(demo, without):
     np.testing.assert_allclose(arrays["pybullet_positions"], RECORDED.recording.positions[:36:5, order], atol=1e-3)
     two = dataset_scene(open_dataset("data", split="validation"), None, [4, 0]).recording
     assert (two.name, two.shape, two.num_bodies) == ("first", ("sphere", "cube"), 2)
+
+
+def test_an_imported_recording_is_shown_whole_beside_the_model_and_pybullet(without):
+    pytest.importorskip("pybullet")
+    without("imageio_ffmpeg")
+    write_dataset(Path("data"), scenes={"test": [driven()]})
+    assert main(["demo", "--weights", "hybrid", "--data", "data", "--out", "shown"]) == 0
+    summary, arrays = read("shown")
+    assert (summary["engine"], summary["frames"], summary["stride"]) == ("recording", 40, 1)
+    for name in ("recording", "model", "pybullet"):
+        np.testing.assert_allclose(arrays[f"{name}_positions"], driven().positions, atol=2e-3)
+    assert_plays(Path("shown/rollout.html"), "engine", arrays["pybullet_positions"][:, 1], body=1)
+
+
+def test_a_throw_is_over_the_table_and_an_engine_says_what_it_cannot_do():
+    scene = RECORDED._replace(recording=driven())
+    with pytest.raises(InputError, match="Leave out 0, with --objects"):
+        thrown_anew(scene, 0)
+    with pytest.raises(InputError, match="Newton .* forces, torques, inertia, kinematic"):
+        newton.check(scene.recording)
+    thrown = thrown_anew(scene._replace(recording=cut(driven(), [1, 2])), 0).recording
+    assert thrown.forces is None and (thrown.positions[..., 2] > TABLE + SIZE / 2).all()
 
 
 def test_a_seed_throws_a_datasets_bodies_anew(demo, without):

@@ -19,7 +19,7 @@ from rigidformer_jax.viewing.pictures import Pictures
 from rigidformer_jax.viewing.rollouts import _surface, solid_clip
 from tests.viewing.clips import assert_plays, kinds
 
-RECORDING, MESHES, _ = recorded_scene()
+RECORDING, MESHES = recorded_scene()[:2]
 
 
 def window(frames):

@@ -17,7 +17,7 @@ def small_model():
 
 @pytest.fixture(scope="session")
 def dataset_of():
-    def make(*recordings, meshes=MESHES, name="own", split="test", source="imported"):
+    def make(*recordings, meshes=MESHES, name="own", split="test", source="procedural"):
         return Dataset(name, split, recordings, meshes, Origin(source))
 
     return make

@@ -6,7 +6,8 @@ from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.evaluation.protocol import FRAMES, EvalCase, PoseSequence
-from rigidformer_jax.evaluation.scores import Scorer, angle_between
+from rigidformer_jax.evaluation.relative import angle_between
+from rigidformer_jax.evaluation.scores import Scorer
 from rigidformer_jax.evaluation.summary import summarise
 from tests.golden import arrays
 
@@ -42,7 +43,7 @@ def test_errors_are_the_authors(dataset_of, row, stride):
         track(np.concatenate([golden[f"scene{i}_pred_{key}"] for i in range(3)], axis=1), golden["checkpoints"])
         for key in ("position", "quaternion")
     )
-    scores = Scorer({}).score(EvalCase.of(dataset, stride), PoseSequence(*(each[:401:stride] for each in predicted)))
+    scores = Scorer({}).score(EvalCase.of(dataset, stride), [PoseSequence(*(each[:401:stride] for each in predicted))])
     cells = summarise(None, dataset, [scores], [])["metrics"][str(stride)]
 
     assert list(cells) == [str(frame) for frame in golden["checkpoints"][golden["evaluated"][row]]]
@@ -50,7 +51,7 @@ def test_errors_are_the_authors(dataset_of, row, stride):
         actual = [cells.get(str(frame), {name: np.nan})[name] for frame in FRAMES[RIGID]]
         np.testing.assert_allclose(actual, golden[name][row, RIGID], atol=tolerance, rtol=0)
         for column in np.flatnonzero(golden["evaluated"][row, RIGID]):
-            by_scene = scores.model[name][FRAMES[column] // stride]
+            by_scene = [row[FRAMES[column] // stride] for row in scores.columns[name]]
             np.testing.assert_allclose(by_scene, golden[f"per_scene_{name}"][:, column], atol=tolerance, rtol=0)
 
 

@@ -61,7 +61,9 @@ def test_free_flight_on_the_benchmark(reference_data, tmp_path, monkeypatch, cap
 
 def test_a_models_report(small_model, tmp_path, capsys):
     name, source = '[/b] $\\oops{$, "é"', "[/red] $\\oops{$ \x1b[2J"
-    write_dataset(tmp_path / "data", scenes={"test": [dataclasses.replace(falling(1), name=name)]})
+    write_dataset(
+        tmp_path / "data", scenes={"test": [dataclasses.replace(falling(1), name=name)]}, origin=Origin("procedural")
+    )
     model = dataclasses.replace(small_model, strides=(1, 7, 10), source=source)
     save(model, "model.safetensors")
     assert command("model.safetensors", more=["--label", name]) == 0
@@ -69,7 +71,7 @@ def test_a_models_report(small_model, tmp_path, capsys):
     summary, rows = read(tmp_path / "report")
     assert {stride: list(cells) for stride, cells in summary["metrics"].items()} == {"1": ["25", "39"], "7": ["35"]}
     assert summary["data"]["sha256"] == open_dataset("data", split="test").fingerprint
-    assert summary["data"]["scope"] == "imported, not the benchmark"
+    assert summary["data"]["scope"] == "procedural, not the benchmark; a subset, 1 of 120 test scenes"
     assert summary["free_flight"]["1"]["39"]["position_rmse"] < 1e-3 < summary["metrics"]["1"]["39"]["position_rmse"]
     assert [(row["scene"], row["stride"], row["frame"]) for row in rows][-1] == (name, "7", "35")
     assert float(rows[-1]["rotation_mae_deg"]) == summary["metrics"]["7"]["35"]["rotation_mae_deg"]
@@ -89,7 +91,7 @@ def test_names_stay_text_in_the_table_of_scenes(dataset_of, tmp_path):
     inert = {"=1+1": "'=1+1", "@SUM(1)": "'@SUM(1)", " +1": "' +1", "-1": "'-1", "a;=1": "a;'=1", "\t=1": "\\t=1"}
     inert |= {"\x1b[2J\n": "\\x1b[2J\\n", **{name: name for name in ("drop-1=2", "é\u00a0落\u3000下", "a;b")}}
     dataset = dataset_of(*(dataclasses.replace(falling(1, shape=["cube"], frames=5), name=name) for name in inert))
-    write_scenes([Scorer(dataset.meshes).score(EvalCase.of(dataset, 1), None)], tmp_path / "scenes.csv")
+    write_scenes([Scorer(dataset.meshes).score(EvalCase.of(dataset, 1), [None])], tmp_path / "scenes.csv")
     with open("scenes.csv", newline="", encoding="utf-8") as file:
         assert [row["scene"] for row in csv.DictReader(file)] == list(inert.values())
 
@@ -107,14 +109,11 @@ def test_scenes_of_unequal_length_count_while_they_last(dataset_of, tmp_path):
         assert cell["rotation_rmse_deg"] == pytest.approx(np.mean(errors))
 
 
-def test_another_world_is_noted(dataset_of):
-    summary = evaluate(None, dataset_of(falling(1), dataclasses.replace(falling(2), gravity=(0, 0, -9.81))), "report")
-    assert any("1 of 2 scenes have another world" in note and "(0, 0, -9.81)" in note for note in summary["notes"])
-
-
 def test_the_shortest_recordings_of_point_clouds(tmp_path, capsys):
     clouds = {shape: Mesh(mesh.vertices, mesh.faces[:0]) for shape, mesh in MESHES.items()}
-    write_dataset(tmp_path / "data", scenes={"test": [falling(1, frames=3)]}, meshes=clouds)
+    write_dataset(
+        tmp_path / "data", scenes={"test": [falling(1, frames=3)]}, meshes=clouds, origin=Origin("procedural")
+    )
     assert command() == 0
     summary, rows = read(tmp_path / "report")
     assert summary["warmup_frames"] == 2
@@ -159,7 +158,7 @@ def test_nothing_is_overwritten_and_no_work_is_done(tmp_path, monkeypatch, capsy
         ({}, {"more": ["--dataset", "movi_b"]}, "does not hold movi_b"),
         ({}, {"more": ["--label", " "]}, "it must be some text"),
         ({}, {"out": "model.safetensors/report"}, "model.safetensors"),
-        ({"frame_rate": 60.0}, {}, "240 Hz, but the weights are for 60 Hz"),
+        ({"frame_rate": 60.0}, {}, "240 Hz, but the weights were trained for 60 Hz"),
         ({"strides": (20,)}, {}, "no scene has the 41 frames"),
     ],
 )

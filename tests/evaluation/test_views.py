@@ -9,6 +9,7 @@ from PIL import Image
 
 import rigidformer_jax as rf
 from rigidformer_jax.cli.main import main
+from rigidformer_jax.data.manifest import Origin
 from rigidformer_jax.data.splits import SEEDS
 from rigidformer_jax.data.views.observing import Observer
 from rigidformer_jax.evaluation.protocol import EvalCase, model_poses, warmup_batches
@@ -27,7 +28,7 @@ SCENES = [falling(1, frames=12), in_view(2), in_view(3)]
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_dataset(tmp_path / "data", scenes={"test": SCENES, "validation": SCENES[:1]})
+    write_dataset(tmp_path / "data", scenes={"test": SCENES, "validation": SCENES[:1]}, origin=Origin("procedural"))
     return lambda flags: main(f"evaluate --weights free-flight --data data --split test {flags}".split())
 
 

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from rigidformer_jax.cli.main import main
+from rigidformer_jax.data.manifest import Origin
 from rigidformer_jax.evaluation import report
 from rigidformer_jax.viewing.pictures import Pictures
 from tests.recordings import falling, write_dataset
@@ -17,7 +18,7 @@ SCENES = [falling(1, frames=12), falling(2, shape=("sphere", "cube", "cube"), fr
 
 @pytest.fixture
 def evaluate(tmp_path):
-    data = write_dataset(tmp_path / "data", scenes={"test": SCENES})
+    data = write_dataset(tmp_path / "data", scenes={"test": SCENES}, origin=Origin("procedural"))
     flags = ["--weights", "free-flight", "--data", str(data), "--split", "test", "--out", str(tmp_path / "report")]
     return lambda more: main(["evaluate", *flags, *more.split()])
 

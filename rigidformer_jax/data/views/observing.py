@@ -1,6 +1,5 @@
 """Views of a dataset's scenes: the protocol's for evaluation, drawn ones for training, and their completion."""
 
-import dataclasses
 import functools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -10,10 +9,11 @@ import numpy as np
 from jaxtyping import Bool, Float, Float32, Int
 
 from rigidformer_jax.data.dataset import Dataset
+from rigidformer_jax.data.scenes import cut
 from rigidformer_jax.data.views.casting import TARGET, Clouds, Shot, cast_shots, depth_camera
 from rigidformer_jax.data.views.stored import StoredView, render_meshes, stored_cameras, stored_views
 from rigidformer_jax.engines.movi import VARIANTS, camera_position
-from rigidformer_jax.engines.recording import PROPERTIES, Recording
+from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.geometry.quaternions import rotation_matrix
@@ -23,17 +23,6 @@ from rigidformer_jax.networks.completion.network import Completion
 
 NOTHING_SEEN = "The camera stands 12 m from (0, 0, 1.5), and a body must fill 16 of its 640 x 480 pixels."
 _CLOUDS_AT_ONCE = 4096  # that are completed, which bounds the memory
-
-
-def cut(recording: Recording, bodies: Sequence[int] | None = None, frames: slice = slice(None)) -> Recording:
-    """A recording of only these bodies and frames."""
-    kept = list(range(recording.num_bodies) if bodies is None else bodies)
-    return dataclasses.replace(
-        recording.with_poses(recording.positions[frames][:, kept], recording.quaternions[frames][:, kept]),
-        shape=tuple(recording.shape[body] for body in kept),
-        material=None,
-        **{key: getattr(recording, key)[kept] for key in PROPERTIES},
-    )
 
 
 class Observation(NamedTuple):
