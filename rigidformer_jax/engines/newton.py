@@ -103,6 +103,9 @@ def _add_colliders(builder: Any, scene: Recording, parts: Mapping[str, list[Mesh
     }
     materials = dict(enumerate(map(_Material, scene.friction, scene.restitution)))
     materials[_FLOOR] = _Material(scene.environment.floor_friction, scene.environment.floor_restitution)
+    # A body that starts on the floor would be within the margins, and the push out of them would stop its slide.
+    points = (scene.world_points(body, part, [0]) for body, shape in enumerate(scene.shape) for part in parts[shape])
+    floor_height = min(scene.floor.height, *(float(own[..., 2].min()) - 2 * _MARGIN for own in points))
     copies: dict[tuple[int, _Material], list[int]] = {}
 
     def copy_of(body: int, contact: _Material) -> list[int]:
@@ -111,7 +114,7 @@ def _add_colliders(builder: Any, scene: Recording, parts: Mapping[str, list[Mesh
                 density=0.0, mu=contact.friction, restitution=contact.restitution, margin=_MARGIN, gap=0.01
             )
             copies[body, contact] = (
-                [builder.add_ground_plane(height=scene.floor.height, cfg=config)]
+                [builder.add_ground_plane(height=floor_height, cfg=config)]
                 if body == _FLOOR
                 else [
                     builder.add_shape_convex_hull(body, mesh=hull, scale=(scene.size[body],) * 3, cfg=config)
