@@ -14,7 +14,7 @@ SEEDS, FRAMES = range(20), [50, 125, 250]
 def main() -> None:
     errors: dict[str, list[np.ndarray]] = {"Newton": [], "PyBullet, started 1 mm higher": []}
     for seed in SEEDS:
-        start, meshes, _ = thrown_scene(seed)
+        start, meshes = thrown_scene(seed)[:2]
         raised = dataclasses.replace(start, positions=start.positions + np.array([0, 0, 1e-3], np.float32))
         reference, *others = (
             engine.simulate(scene, meshes, FRAMES[-1] + 1).positions[FRAMES]

@@ -86,7 +86,7 @@ def is_kinematic(recording: Recording) -> Bool[np.ndarray, " bodies"]:
 def recorded_drive(recording: Recording, scene: Scene, steps: int) -> Drive:
     """The recording's forces and kinematic paths, over `steps` from the last frame of one of its scenes."""
     first, stride = scene.num_frames - 1, scene.stride
-    tracks = recording.controls(stride)
+    tracks: Any = recording.controls(stride)
     controls = Control._make(None if x is None or not x.any() else x[first : first + steps] for x in tracks)
     if not (steered := is_kinematic(recording)).any():
         return Drive(steps, controls)

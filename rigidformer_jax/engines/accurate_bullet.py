@@ -94,7 +94,9 @@ class _World:
         gravity, velocities = np.array(scene.gravity) * second**2 / metre, scene.velocities[-1] / self._speeds
         call("setPhysicsEngineParameter", fixedTimeStep=scene.time_step / second / self._substeps, **_SOLVER)
         call("setGravity", *gravity)
-        fixed, moving = [], []  # the handles of what nothing may push
+        # The handles of what nothing may push.
+        fixed: list[int] = []
+        moving: list[int] = []
         if scene.floor:
             slab = call("createCollisionShape", import_pybullet().GEOM_BOX, halfExtents=_FLOOR)
             x, y, _ = (scene.centres[-1].mean(axis=0) / metre).round(-2)

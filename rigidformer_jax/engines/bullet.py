@@ -36,7 +36,7 @@ def import_pybullet() -> ModuleType:
 
 
 def simulate(scene: Recording, meshes: Mapping[str, Mesh], frames: int) -> Recording:
-    """`frames` frames at the scene's frame rate. Frame 0 is the scene's own."""
+    """`frames` frames of a scene like the benchmark's, from its own frame 0. `accurate_bullet` runs any other."""
     frame_rate = int(scene.frame_rate)
     if frame_rate != scene.frame_rate:
         raise InputError(f"PyBullet is run at a whole number of frames a second, not {scene.frame_rate:g}.")

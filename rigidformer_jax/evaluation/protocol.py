@@ -227,7 +227,7 @@ def warmup_batches(dataset: Dataset, cases: Sequence[EvalCase], *, solver: bool 
     for case in cases:
         for recording in case.recordings:
             held[recording].append(case)
-    scenes = {}
+    scenes: dict[tuple[EvalCase, Recording], Scene] = {}
     for recording, orders in zip(dataset.recordings, dataset.point_orders, strict=True):
         if windows := [case.given_frames for case in held[recording]]:
             own = recorded_scenes(as_told(recording, solver=solver), dataset.meshes, orders, windows)

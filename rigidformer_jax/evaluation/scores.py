@@ -153,7 +153,7 @@ def selection_score(model: Model, dataset: Dataset, view: View = "full", complet
     except Diverged:
         return math.inf
     except InputError:
-        check_scenes(model, dataset, view, completion)  # The rollout knows a scene only by its number.
+        check_scenes(model, dataset, view, completion)  # The rollout's checks know a scene only by its number.
         raise
     steps = np.maximum(case.warmup, np.array([[2], [3], [4]]) * case.last_steps // 4)
     errors = position_rmse(positions, case.truth.positions, case.bodies)

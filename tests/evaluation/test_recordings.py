@@ -111,14 +111,18 @@ def test_a_solver_and_pybullet_follow_forces_kinematic_bodies_and_each_world(cap
     assert heights["/engine/body 2"] / heights["/engine/body 1"] == pytest.approx(0.3 / (SIZE / 2), rel=0.01)
 
 
-def test_a_learned_network_works_at_any_height_and_says_what_it_is_not_told(small_model, imported):
+def test_a_learned_network_works_at_any_height_and_says_what_it_is_not_told(small_model, dataset_of):
+    # Rounding decides the point order of a symmetric body, so that would depend on the height.
+    random = np.random.default_rng(0)
+    meshes = {key: Mesh(x.vertices * random.uniform(0.9, 1, x.vertices.shape), x.faces) for key, x in MESHES.items()}
     model, high = dataclasses.replace(small_model, strides=(1,)), falling(1)
     stated = {"floor_friction": 1.0, "inertia": np.tile(np.eye(3) / 50, (2, 1, 1))}
     summaries = []
     for height, more in ((0, {}), (TABLE, stated), (-10, {})):
         positions = high.positions + np.float32([-25, -25, height + 1 - high.positions[0, :, 2].min()])
         recording = dataclasses.replace(high, positions=positions, floor_height=height, **more)
-        summaries.append(evaluate(model, imported(recording), str(height), pybullet=False))
+        dataset = dataset_of(recording, meshes=meshes, source="imported")
+        summaries.append(evaluate(model, dataset, str(height), pybullet=False))
     first, *others = (each["scores"]["1"]["model"]["position_percent"] for each in summaries)
     assert others == pytest.approx([first] * 2, rel=1e-2)
     floor, inertia = summaries[1]["notes"]
