@@ -63,10 +63,11 @@ class Materials(NamedTuple):
     friction: Float[Array, "C 4"]
     restitution: Float[Array, "C 4"]
     gaps: Float[Array, "C 4"]
+    shift: Float[Array, "C 4 3"]  # of the point at which the impulse acts, as by a corner that is round or soft
 
 
-# Gets the contacts, their relative velocities and their materials, and gives other materials.
-Correction = Callable[[Contacts, Float[Array, "C 4 3"], Materials], Materials]
+# Gets the contacts, all bodies and the contacts' materials, and gives other materials.
+Correction = Callable[[Contacts, Sides, Materials], Materials]
 
 
 class Changes(NamedTuple):
@@ -113,10 +114,11 @@ def _batch_changes(
     real = contacts.real & (batch.island < shape.islands)[:, None]
     both, size = jax.tree.map(lambda values: values[contacts.bodies], sides), contacts.size[:, None]
     h, ones = jnp.where(h > 0, h, 1), np.ones(4, np.float32)
-    velocity = contacts.relative(sides.velocity, sides.spin)
     friction, restitution = (x[:, :1] * x[:, 1:] * ones for x in (both.friction, both.restitution))
-    materials = Materials(friction, restitution, contacts.gaps)
-    friction, restitution, gaps = correction(contacts, velocity, materials) if correction else materials
+    materials = Materials(friction, restitution, contacts.gaps, jnp.zeros((*real.shape, 3)))
+    friction, restitution, gaps, shift = correction(contacts, sides, materials) if correction else materials
+    contacts = contacts._replace(arms=contacts.arms + shift[:, :, None])
+    velocity = contacts.relative(sides.velocity, sides.spin)
 
     frame = jnp.concatenate([contacts.normal[:, None], tangents(contacts.normal)], axis=1)[:, None]
     u, a = (dot(frame, x[:, :, None]) for x in (velocity, contacts.relative(sides.acceleration, sides.spin_rate)))

@@ -11,8 +11,8 @@ from jaxtyping import Array, Bool, Int
 Carry = TypeVar("Carry")
 Result = TypeVar("Result")
 
-# A gradient keeps all that so few turns of a loop compute. Of more, it keeps the carries and computes the rest again,
-# which takes longer to compile.
+# A gradient keeps what so few turns of a loop need. Of more, it keeps one carry for each block of turns and computes
+# the block again, which takes longer to compile.
 _FEW = 16
 _KEPT = "kept"
 

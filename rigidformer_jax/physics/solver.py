@@ -189,9 +189,9 @@ def _linear_step(
     """Solves (1 + J^T slopes J) step = J^T impulses - change, with a dense matrix for each island."""
     places, islands, sides = problem.places, len(problem.scale), problem.places.shape[1]
     jacobian, slopes = jax.lax.stop_gradient((problem.jacobian, slopes))
-    # As sums of products, these take half the time of so many tiny matrix multiplications.
-    weighted = (slopes[..., None] * jacobian[..., None, :, :]).sum(axis=-2).reshape(len(places), -1, 1, 6 * sides)
-    blocks = (jacobian.reshape(weighted.shape).mT * weighted).sum(axis=1).reshape(-1, sides, 6, sides, 6).swapaxes(2, 3)
+    # As sums of products, these take less time than so many tiny matrix multiplications.
+    weighted = (slopes[..., None] * jacobian[..., None, :, :]).sum(axis=-2).reshape(len(places), -1, 1, sides, 1, 6)
+    blocks = (jacobian.reshape(len(places), -1, sides, 1, 6, 1) * weighted).sum(axis=1)
     columns = jnp.where(places < len(change), places % bodies, bodies)
     matrix = jnp.zeros((len(change), bodies, 6, 6)).at[places[:, :, None], columns[:, None]].add(blocks, mode="drop")
     matrix = matrix.swapaxes(1, 2).reshape(islands, 6 * bodies, 6 * bodies) + jnp.eye(6 * bodies)

@@ -49,7 +49,7 @@ class Budget(NamedTuple):
     pairs: int  # of parts that are near each other
     chunk: int  # how many of them are examined together
     batches: tuple[BatchShape, ...]
-    substeps: int = MAX_SUBSTEPS
+    substeps: int = MAX_SUBSTEPS  # Training allows fewer.
 
 
 class Bodies(NamedTuple):

@@ -209,7 +209,10 @@ def test_the_learned_networks_refuse_what_only_the_solver_takes(name, given):
 
 def test_the_correction_is_zero_until_it_is_changed_and_is_saved_with_the_weights(tmp_path):
     assert not any(values.any() for name, values in hybrid().params.items() if ".out." in name)
-    rf.save(hybrid().with_params({"contact.out.bias": np.arctanh([np.log(2), 0, 0])}), tmp_path / "mine.safetensors")
+    rf.save(
+        hybrid().with_params({"contact.offset": np.arctanh(np.log(2)) / 8 * np.eye(7)[0]}),
+        tmp_path / "mine.safetensors",
+    )
     scene = scene_of([SHAPES[0]], [[0, 0, 0.2]], velocities=[[1, 0, 0]])
     ways = [
         rf.rollout(model, scene, 49)["positions"][0, -1, 0, 0]

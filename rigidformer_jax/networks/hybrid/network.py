@@ -1,10 +1,11 @@
 """Steps by the contact solver. Small networks correct what it is given, and they start at exactly zero.
 
-They change each contact's friction, restitution and gap, and each body's acceleration and inertia. Their inputs are
-pure numbers, in units of a body's size and of gravity, and do not depend on the heading.
+They change each contact's friction, restitution, gap and point of action, and each body's acceleration and inertia.
+Their inputs are pure numbers, in units of a body's size and of gravity, and do not depend on the heading.
 """
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from rigidformer_jax.geometry.arrays import dot, length, unit
 from rigidformer_jax.networks.hybrid.colliders import Colliders
 from rigidformer_jax.networks.layers import Dense
 from rigidformer_jax.networks.network import Mode, Network, Prediction
-from rigidformer_jax.physics.impulses import Contacts, Materials
+from rigidformer_jax.physics.impulses import Contacts, Materials, Sides
 from rigidformer_jax.physics.simulation import simulate
 from rigidformer_jax.physics.system import Bodies, Motion, Setting
 from rigidformer_jax.scene.checks import check_limit
@@ -29,6 +30,8 @@ from rigidformer_jax.world.world import Limits
 
 MAX_PARTS = 512
 _EXACT = Mode("highest")
+# A constant correction is learned so much sooner than one that varies, which few recordings would overfit.
+_OFFSET_GAIN = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,11 +47,12 @@ class Corrector(nnx.Module):
 
     def __init__(self, inputs: int, width: int, outputs: int, rngs: nnx.Rngs) -> None:
         self.first, self.second = Dense.new(inputs, width, rngs), Dense.new(width, width, rngs)
-        self.out = Dense.new(width, outputs, None)
+        self.out, self.offset = Dense.new(width, outputs, None, bias=False), nnx.Param(np.zeros(outputs, np.float32))
 
     def __call__(self, *inputs: Array) -> Float[Array, "... outputs"]:
         x = jnp.arcsinh(jnp.stack(jnp.broadcast_arrays(*inputs), axis=-1))
-        return jnp.tanh(self.out(nnx.silu(self.second(nnx.silu(self.first(x, _EXACT)), _EXACT)), _EXACT))
+        hidden = nnx.silu(self.second(nnx.silu(self.first(x, _EXACT)), _EXACT))
+        return jnp.tanh(self.out(hidden, _EXACT) + _OFFSET_GAIN * self.offset.get_value())
 
 
 class Hybrid(Network[Colliders, None]):
@@ -59,7 +63,7 @@ class Hybrid(Network[Colliders, None]):
 
     def __init__(self, config: HybridConfig, *, rngs: nnx.Rngs) -> None:
         super().__init__(config, rngs=rngs)
-        self.contact = Corrector(10, config.width, 3, rngs)
+        self.contact = Corrector(18, config.width, 7, rngs)
         self.body = Corrector(4, config.width, 3, rngs)
         self.inertia = Corrector(2, config.width, 1, rngs)
 
@@ -95,9 +99,7 @@ class Hybrid(Network[Colliders, None]):
             bodies, shapes.parts, shapes.hulls, gravity, jnp.isfinite(floor.height), *map(jnp.float32, floor[1:])
         )
 
-        def correction(contacts: Contacts, velocity: Float[Array, "C 4 3"], materials: Materials) -> Materials:
-            return self._of_contacts(contacts, velocity, materials, gravity, len(mass))
-
+        correction = functools.partial(self._of_contacts, gravity=gravity)
         motion = Motion._make(state)
         return PackedState(*simulate(setting, motion, world.time_step[:, 0], shapes.budget, correction))
 
@@ -117,26 +119,45 @@ class Hybrid(Network[Colliders, None]):
         )
         return moments, gravity + 0.1 * g * extra
 
-    def _of_contacts(
-        self, contacts: Contacts, velocity: Array, materials: Materials, gravity: Array, floor: int
-    ) -> Materials:
-        size, normal = contacts.size[:, None], contacts.normal[:, None]
-        velocity /= _pace(length(gravity), size)[..., None]
-        arms, sliding = contacts.arms / size[..., None, None], jnp.cross(velocity, normal)
-        on_floor = contacts.bodies[:, :1] == floor
-        # Both arms count alike, so that it does not matter which body comes first. The floor has none.
-        weight = jnp.where(on_floor[..., None], np.array([0, 1], np.float32), 0.5)
-        levers = (weight * length(jnp.cross(arms, normal[:, :, None]))).sum(axis=-1)
-        heights = (weight * abs(dot(arms, normal[:, :, None]))).sum(axis=-1)
-        leading = on_floor * dot(arms[:, :, 1], jnp.cross(normal, sliding))
-        motion = 3 * dot(velocity, normal), 3 * length(sliding), leading
-        place = 20 * materials.gaps / size, levers, heights, 1.0 * on_floor, abs(dot(normal, unit(gravity)))
-        out = self.contact(*motion, *place, materials.friction, materials.restitution)
+    def _of_contacts(self, contacts: Contacts, sides: Sides, materials: Materials, gravity: Array) -> Materials:
+        size, bodies = contacts.size[:, None], contacts.bodies
+        pace = _pace(length(gravity), size)[..., None, None]
+        # Each body has its own view of a contact, on the axis before a vector's. The lighter one's counts for more, so
+        # it does not matter which comes first, and a fixed body's does not count.
+        inverse_mass = sides.lightness[bodies][:, None] ** 2
+        weight = inverse_mass / (inverse_mass.sum(axis=-1, keepdims=True) + 1e-15)
+
+        def seen(of_second: Float[Array, "C 3"]) -> Float[Array, "C 1 2 3"]:
+            return jnp.stack([-of_second, of_second], axis=-2).reshape(len(bodies), -1, 2, 3)
+
+        def across(vector: Array) -> Array:
+            return vector - dot(vector, normal)[..., None] * normal
+
+        normal, arms = seen(contacts.normal), contacts.arms / size[..., None, None]
+        velocity = seen(contacts.relative(sides.velocity, sides.spin)) / pace
+        centre, spin = (seen(x[bodies[:, 1]] - x[bodies[:, 0]]) / pace for x in (sides.velocity, sides.spin))
+        spin *= size[..., None, None]
+        slip, lever, roll, glide = across(velocity), across(arms), jnp.cross(spin, normal), across(centre)
+        slipping, rolling = (x * jax.lax.rsqrt(dot(x, x) + 0.01)[..., None] for x in (slip, roll))
+        views = (
+            *(3 * x for x in (dot(velocity, normal), length(slip), dot(centre, normal), abs(dot(spin, normal)))),
+            *(2 * x for x in (length(roll), length(glide), dot(roll, slipping))),
+            *(dot(lever, x) for x in (slip, 3 * slipping, 4 * roll, 3 * glide)),
+            5 * (length(lever) - 0.5),
+            8 * (abs(dot(arms, normal)) - 0.6),
+        )
+        on_floor, level = bodies[:, :1] == len(sides.lightness) - 1, abs(dot(contacts.normal, unit(gravity)))[:, None]
+        setting = 20 * materials.gaps / size, 1.0 - on_floor, 1 - level, materials.friction, materials.restitution
+        out = self.contact(*(dot(weight, x) for x in views), *setting)
+
         restitution = materials.restitution + 0.5 * out[..., 1]
         restitution = jnp.where(restitution < 0, 0, jnp.where(restitution > 1, 1, restitution))
-        return Materials(
-            materials.friction * jnp.exp(out[..., 0]), restitution, materials.gaps + 0.03 * size * out[..., 2]
+        ways = 0.2 * lever, 0.05 * slipping, 0.05 * rolling, 0.1 * normal
+        shift = sum(
+            out[..., 3 + index, None] * (weight[..., None] * way).sum(axis=-2) for index, way in enumerate(ways)
         )
+        friction, gaps = materials.friction * jnp.exp(out[..., 0]), materials.gaps + 0.03 * size * out[..., 2]
+        return Materials(friction, restitution, gaps, size[..., None] * shift)
 
 
 def _pace(gravity: Float[Array, ""], size: Array) -> Array:
