@@ -68,6 +68,7 @@ def get_config() -> ConfigDict:
     run.checkpoint_every = 2500  # updates
     run.keep_checkpoints = 3
     run.validate_every_epochs = 1  # 0 for never
+    run.patience = 0  # validations without a better score, after which the run ends; 0 for no such end
 
     config.extra = ConfigDict()  # for keys of your own, which a custom loss or optimizer reads
     return config

@@ -47,6 +47,8 @@ def as_checkpoint(model: Model) -> TorchCheckpoint:
         raise InputError(f"this is a {network.kind} network, and only the released one exists in the author's code.")
     if network.is_custom():
         raise InputError(f"{network.kind} is a custom network, and the author's code cannot run its changed methods.")
+    if network.scale:
+        raise InputError("these weights were fine-tuned at another scale, which the author's code does not apply.")
     if network.config.depth != LAYERS:
         raise InputError(f"its depth is {network.config.depth}, but only the released {LAYERS} can be converted.")
     return TorchCheckpoint(model, author_config(network.config, model.strides, model.view), state_of(network))

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from porting.parity.scenes import Fields
 from rigidformer_jax.backend import Precision
-from rigidformer_jax.dynamics.advance import advance
+from rigidformer_jax.dynamics.advance import advance, context_of
 from rigidformer_jax.geometry.arrays import matmul_f32, rotated
 from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.rigidformer.config import LAYERS, REGISTERS, SCALES
@@ -58,7 +58,7 @@ class GivenWindows(NamedTuple):
 def _teacher_forced(network: RigidFormer, windows: GivenWindows, precision: Precision) -> dict[str, Array]:
     stages: dict[str, Array] = {}
     mode, world, state = Mode(precision, stages=stages), windows.world, windows.states.at(slice(-1))
-    step = advance(network, world, network.context(world.layout, world.shapes, mode), state, mode)
+    step = advance(network, world, context_of(network, world, mode), state, mode)
     moved, anchors, scales = step.prediction.state, state.pose(world.shapes.anchors()), stages.pop("scales")
     rotation = matmul_f32(moved.pose.matrix, state.pose.matrix[:1].mT)
     return stages | {

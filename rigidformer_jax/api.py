@@ -26,7 +26,7 @@ def load(
     Args:
         source: a `.safetensors` or `.pth` file, a run folder, or a name of `BUNDLED` or `OFFICIAL`.
         precision: of the matrix multiplications: "highest", "high" or "bfloat16".
-        weights: chooses from a source that holds both kinds. A run folder gives its latest EMA by default.
+        weights: chooses from a source that holds both kinds. A run folder gives the EMA of its result by default.
         network: your own class, or its "module:name". Weights of such a class need it, since loading never imports
             what a file names. Other weights load into a subclass that has the same tensors.
 

@@ -19,9 +19,10 @@ from ml_collections import ConfigDict
 
 from rigidformer_jax.data.dataset import available_splits
 from rigidformer_jax.errors import InputError, naming
+from rigidformer_jax.networks.model import NETWORKS
 from rigidformer_jax.presets import FILES, PRESETS, from_file
 from rigidformer_jax.training.recipe import SECTION_CHOICES, chosen, flat, is_custom, keys_of
-from rigidformer_jax.training.run_folder import VIEW_DEFAULTS, read_record
+from rigidformer_jax.training.run_folder import DEFAULTS, read_record
 
 Values = dict[str, Any]  # by dotted key
 
@@ -38,7 +39,25 @@ def read_config(
         starting_model: gives the `model` section of a config's `init_from`.
     """
     flags = dict(_flags(overrides))
-    values, stated = _from_file(FILES.get(source, Path(source)), flags)
+    path = FILES.get(source, Path(source))
+    config, stated = _with_flags(*_from_file(path, flags), flags)
+    if config.init_from and starting_model:
+        start = starting_model(config)
+        if path.resolve() == FILES["finetune"].resolve():  # Its values depend on the kind of network.
+            own = NETWORKS.get(start["kind"]) or chosen("model.kind", config.model.kind)
+            kind = next((name for name, base in NETWORKS.items() if issubclass(own, base)), own.kind)
+            config, stated = _with_flags(flat(PRESETS["finetune"](kind)), set(), flags)
+        for name, value in start.items():
+            if name == "kind" and is_custom("model.kind", config.model.kind):
+                continue  # The weights were loaded into that class.
+            if config.model[name] != value and (name == "kind" or f"model.{name}" in stated):
+                what = f"is a {value} network" if name == "kind" else f"has model.{name} {value}"
+                raise InputError(f"{config.init_from} {what}, but this config asks for {config.model[name]}.")
+            config.model[name] = value
+    return config
+
+
+def _with_flags(values: Values, stated: set[str], flags: Mapping[str, str]) -> tuple[ConfigDict, set[str]]:
     # A flag that chooses anew keeps the keys that the two choices share.
     like = _template(values | {key: flags[key] for key in SECTION_CHOICES if key in flags})
     values = {key: values.get(key, default) for key, default in like.items()}
@@ -53,15 +72,7 @@ def read_config(
     # A preset's limit is for the scenes that it fetches, and must not cut the user's own short.
     if "data.limit" not in stated and data.dir and available_splits(data.dir, data.name.split(",")[0]):
         data.limit = 0
-    if config.init_from and starting_model:
-        for name, value in starting_model(config).items():
-            if name == "kind" and is_custom("model.kind", config.model.kind):
-                continue  # The weights were loaded into that class.
-            if config.model[name] != value and (name == "kind" or f"model.{name}" in stated):
-                what = f"is a {value} network" if name == "kind" else f"has model.{name} {value}"
-                raise InputError(f"{config.init_from} {what}, but this config asks for {config.model[name]}.")
-            config.model[name] = value
-    return config
+    return config, stated
 
 
 @functools.cache
@@ -112,7 +123,7 @@ def _from_file(path: Path, flags: Mapping[str, str]) -> tuple[Values, set[str]]:
     is_json = path.suffix.lower() == ".json"
     given = _from_json(path, flags) if is_json else _from_python(path)
     with naming(path):
-        like, given = _template(given), VIEW_DEFAULTS | _model_defaults(given) | given
+        like, given = _template(given), DEFAULTS | _model_defaults(given) | given
         # A misspelt key would otherwise be a new one that nothing reads.
         if extra := sorted(given.keys() - like.keys()):
             raise _unknown(extra[0], list(like))

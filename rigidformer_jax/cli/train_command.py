@@ -31,8 +31,9 @@ def run(args: argparse.Namespace) -> int:
         from rigidformer_jax import api
         from rigidformer_jax.cli.configs import read_config
         from rigidformer_jax.networks.model import Model, settings_of
-        from rigidformer_jax.training.devices import join_hosts
-        from rigidformer_jax.training.recipe import check_config, is_custom
+        from rigidformer_jax.training.devices import is_primary, join_hosts
+        from rigidformer_jax.training.finetuning import in_words
+        from rigidformer_jax.training.recipe import check_config, is_custom, is_finetuning
         from rigidformer_jax.training.run import run_to_continue, train
         from rigidformer_jax.training.run_folder import RECORD, RunFolder
 
@@ -83,4 +84,9 @@ def run(args: argparse.Namespace) -> int:
         notify(f"stopped and saved after update {outcome.updates:,}. The same command continues.")
         return 128 + outcome.signal
     say(f"{workdir} is at update {outcome.updates:,}")
+    folder = RunFolder(workdir)
+    if is_finetuning(config) and is_primary() and (best := folder.best_update()) is not None:
+        say(f"validation error before: {in_words(folder.description()['finetuning']['before'])}")
+        result = f"those of update {best:,}" if best else "the starting ones, since none scored better"
+        say(f"validation error after:  {in_words(folder.best.about(best))}. The run's weights are {result}.")
     return 0

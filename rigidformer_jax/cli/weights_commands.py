@@ -24,7 +24,7 @@ def export_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="RUN", type=Path, help="the run folder")
     parser.add_argument("--weights", choices=("ema", "raw"), required=True, help="the averaged or the raw weights")
     parser.add_argument(
-        "--checkpoint", type=_checkpoint, default="latest", help="latest (default), best by validation, or an update"
+        "--checkpoint", type=_checkpoint, help="latest, best by validation, or an update (default: the run's result)"
     )
     parser.add_argument("--out", type=Path, required=True, help=".safetensors file to write")
     parser.add_argument("--network", metavar="MODULE:NAME", help=_NETWORK)

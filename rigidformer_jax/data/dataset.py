@@ -165,17 +165,7 @@ def open_dataset(folder: PathLike, name: str | None = None, *, split: str) -> Da
         InputError: if the folder lacks that dataset or split, or one of its files is missing or corrupt.
     """
     manifest = Manifest.read(Path(folder).expanduser())
-    held = manifest.datasets()
-    if not held:
-        lacks = "none of the scene files in its" if manifest.configs else "no"
-        raise InputError(
-            f"{folder} holds no dataset: there is {lacks} {MANIFEST}. `rigidformer-jax prepare` or `import` makes one."
-        )
-    if name is None and len(held) > 1:
-        raise InputError(f"{folder} holds several datasets. Name one of {', '.join(held)}.")
-    name = held[0] if name is None else name
-    if name not in held:
-        raise InputError(f"{folder} does not hold {name}, only {', '.join(held)}.")
+    name = _chosen(manifest, folder, name)
     if split not in manifest.splits(name):
         raise InputError(f"{name} in {folder} has no {split!r} split, only {', '.join(manifest.splits(name))}.")
 
@@ -190,6 +180,26 @@ def open_dataset(folder: PathLike, name: str | None = None, *, split: str) -> Da
     shapes = sorted({shape for recording in recordings for shape in recording.shape})
     meshes = _meshes(manifest, name, shapes)
     return Dataset(name, split, recordings, meshes, manifest.origin(name), manifest.folder, detailed)
+
+
+def only_dataset(folder: PathLike) -> str:
+    """The name of the one dataset that a folder holds."""
+    return _chosen(Manifest.read(Path(folder).expanduser()), folder, None)
+
+
+def _chosen(manifest: Manifest, folder: PathLike, name: str | None) -> str:
+    held = manifest.datasets()
+    if not held:
+        lacks = "none of the scene files in its" if manifest.configs else "no"
+        raise InputError(
+            f"{folder} holds no dataset: there is {lacks} {MANIFEST}. `rigidformer-jax prepare` or `import` makes one."
+        )
+    if name is None and len(held) > 1:
+        raise InputError(f"{folder} holds several datasets. Name one of {', '.join(held)}.")
+    name = held[0] if name is None else name
+    if name not in held:
+        raise InputError(f"{folder} does not hold {name}, only {', '.join(held)}.")
+    return name
 
 
 def _meshes(manifest: Manifest, name: str, shapes: Sequence[str]) -> dict[str, Mesh]:

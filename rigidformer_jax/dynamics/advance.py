@@ -26,7 +26,24 @@ class Step(NamedTuple):
 def advance(
     network: Network[ShapesT, ContextT], world: PackedWorld[ShapesT], context: ContextT, state: PackedState, mode: Mode
 ) -> Step:
-    """One step from each of T states."""
+    """One step from each of T states. `context_of` gives the context."""
+    if (scale := network.scale) is None:
+        return _advance(network, world, context, state, mode)
+    following, (moved, acceleration), *anchors = _advance(
+        network, world.scaled(scale), context, state.scaled(scale.length), mode
+    )
+    back = 1 / scale.length
+    prediction = Prediction(moved.scaled(back), back * scale.stride**2 * acceleration)
+    return Step(following.scaled(back), prediction, *(back * each for each in anchors))
+
+
+def context_of(network: Network[ShapesT, ContextT], world: PackedWorld[ShapesT], mode: Mode) -> ContextT:
+    """What no step changes. Of the world, it reads only the layout and the shapes."""
+    world = world.scaled(network.scale) if network.scale else world
+    return network.context(world.layout, world.shapes, mode)
+
+
+def _advance(network: Network, world: PackedWorld, context: Any, state: PackedState, mode: Mode) -> Step:
     prediction = moved, acceleration = network(world, context, state, mode)
     # A solver, whose states tell of its limits, has the floor among its contacts.
     lifted = _lifted(world, moved) if moved.excess is None else moved
@@ -62,7 +79,7 @@ def unroll(
             nothing.
         steering: as in a `Drive`.
     """
-    context = network.context(world.layout, world.shapes, Mode(precision))
+    context = context_of(network, world, Mode(precision))
 
     def body(state: PackedState, inputs: tuple[Control, Any, Any]) -> tuple[PackedState, Step]:
         control, index, steered = inputs

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array
 
 from rigidformer_jax.backend import Precision, resolve
+from rigidformer_jax.dynamics.advance import advance, context_of
 from rigidformer_jax.dynamics.step import check_starts
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.networks.model import Model
@@ -60,5 +61,5 @@ def _inside(
     stages: dict[str, Array] = {}
     attention: list[Array] = []
     mode = Mode(precision, stages=stages, attention=attention)
-    network(world, network.context(world.layout, world.shapes, mode), state, mode)
+    advance(network, world, context_of(network, world, mode), state, mode)
     return {name: stages[name] for name in ("decoder_final", "tokens", "avp")}, attention[: network.config.depth]

@@ -11,15 +11,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rigidformer_jax.backend import Precision, kernel_form, resolve
-from rigidformer_jax.dynamics.advance import advance
+from rigidformer_jax.dynamics.advance import advance, context_of
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.networks.model import Flat, Model, fold
 from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.scene.batch import Batch, as_batch
 from rigidformer_jax.scene.environment import GRAVITY_TOLERANCE, Control
 from rigidformer_jax.scene.scene import Scene
-from rigidformer_jax.world.layout import Layout, on_host
-from rigidformer_jax.world.packed import Shapes, pack
+from rigidformer_jax.world.layout import on_host
+from rigidformer_jax.world.packed import PackedWorld, pack
 from rigidformer_jax.world.segments import filled
 from rigidformer_jax.world.world import PROPERTIES, MadeFor, Packing, State, World, checked, is_traced
 
@@ -152,16 +152,16 @@ def _prepared(model: Model, network: Flat, world: World) -> Prepared | None:
     It is computed where its inputs were made, outside the loop. None means that the weights were made right here, so
     that folding them would serve this step alone.
     """
-    precision, layout, shapes = resolve(model.precision), world.packing.world.layout, world.packing.world.shapes
+    precision, packed = resolve(model.precision), world.packing.world
     if (outside := _where_made(network)) is None:
         return None
     with outside:
         if is_traced(network):
-            folded = _fold(network, precision, kernel_form(precision, bodies=layout.scene.size))
+            folded = _fold(network, precision, kernel_form(precision, bodies=packed.layout.scene.size))
         else:
-            folded = model.folded(bodies=layout.scene.size)
-    with _where_made((folded, layout, shapes)) or contextlib.nullcontext():
-        return folded, _context(folded, layout, shapes, precision)
+            folded = model.folded(bodies=packed.layout.scene.size)
+    with _where_made((folded, packed)) or contextlib.nullcontext():
+        return folded, _context(folded, packed, precision)
 
 
 def _where_made(tree: object) -> contextlib.AbstractContextManager | None:
@@ -176,15 +176,15 @@ def _where_made(tree: object) -> contextlib.AbstractContextManager | None:
 _fold = jax.jit(fold, static_argnums=(1, 2))
 
 
-@jax.jit(static_argnums=3)
-def _context(network: Flat, layout: Layout, shapes: Shapes, precision: Precision) -> object:
-    return network.unflatten().context(layout, shapes, Mode(precision))
+@jax.jit(static_argnums=2)
+def _context(network: Flat, world: PackedWorld, precision: Precision) -> object:
+    return context_of(network.unflatten(), world, Mode(precision))
 
 
 def _advance(mode: Mode | Precision, prepared: Prepared | None, inputs: Inputs) -> State:
     (flat, world, state, control), mode = inputs, mode if isinstance(mode, Mode) else Mode(mode)
     packed, network = world.packed(control), prepared[0].unflatten() if prepared else flat.unflatten().frozen()
-    context = prepared[1] if prepared else network.context(packed.layout, packed.shapes, mode)
+    context = prepared[1] if prepared else context_of(network, packed, mode)
     solver = network.limits.solver
     following = advance(network, packed, context, world.packing.pack(state, solver=solver).at(None), mode).state
     known = solver or jnp.sum((world.gravity - np.array(world.made_for.limits.gravity)) ** 2) <= GRAVITY_TOLERANCE**2

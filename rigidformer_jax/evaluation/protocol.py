@@ -267,8 +267,12 @@ def view_for(model: Model | None, view: View | None) -> View:
     return view or own
 
 
-def model_poses(model: Model, batch: Batch, case: EvalCase) -> PoseSequence:
-    """Each scene of the warm-up `batch` up to its own end, under its recording's forces and kinematic paths."""
+def model_poses(model: Model, batch: Batch, case: EvalCase, *, checked: bool = True) -> PoseSequence:
+    """Each scene of the warm-up `batch` up to its own end, under its recording's forces and kinematic paths.
+
+    Args:
+        checked: makes a rollout that diverges an error. Otherwise it is not finite from there on.
+    """
     scenes, drives = read_batch(model, batch).scenes, list(case.drives(batch.scenes))
     for drive in drives:
         model.network.limits.check_control(drive.controls)
@@ -276,7 +280,8 @@ def model_poses(model: Model, batch: Batch, case: EvalCase) -> PoseSequence:
     by_scene = []
     paths = run_scenes(model, scenes, slice(-2, None), drives)
     for recording, scene, path in zip(case.recordings, scenes, paths, strict=True):
-        check_path(path, case.warmup, f"scene {recording.name}")
+        if checked:
+            check_path(path, case.warmup, f"scene {recording.name}")
         given, predicted = (scene.positions, scene.quaternions), (path.positions(scene), path.quaternions)
         by_scene.append(PoseSequence(*map(np.concatenate, zip(given, predicted, strict=True))))
     return case.joined(by_scene, np.float32)

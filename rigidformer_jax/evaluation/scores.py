@@ -9,6 +9,7 @@ import functools
 import math
 import weakref
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -35,8 +36,9 @@ Values = Float[np.ndarray, "steps scenes"]
 Rows = list[Float[np.ndarray, " _steps"]]  # for each scene, up to its end
 Depths = dict[Recording, dict[int, float]]  # by scene and frame
 
+_LOST = 1000.0, 180.0  # in % of a body's size, and in degrees
 # Training asks after every epoch. What is prepared for a dataset lives as long as the dataset does.
-_PREPARED: weakref.WeakKeyDictionary[Dataset, dict[tuple, tuple[EvalCase, Batch]]] = weakref.WeakKeyDictionary()
+_PREPARED: weakref.WeakKeyDictionary[Dataset, dict[tuple, Any]] = weakref.WeakKeyDictionary()
 
 
 def scene_errors(predicted: PoseSequence, truth: PoseSequence, bodies: Int[np.ndarray, " scenes"]) -> dict[str, Values]:
@@ -46,6 +48,19 @@ def scene_errors(predicted: PoseSequence, truth: PoseSequence, bodies: Int[np.nd
         "rotation_rmse_deg": np.sqrt(_scene_means(angles**2, bodies)),
         "rotation_mae_deg": _scene_means(angles, bodies),
     }
+
+
+def case_errors(case: EvalCase, predicted: PoseSequence, meshes: Mapping[str, Mesh]) -> dict[str, Values]:
+    """Of the bodies that are not kinematic."""
+    free = ~case.is_kinematic if case.is_kinematic.any() else slice(None)
+    ours, truth = (PoseSequence(*(track[:, free] for track in poses)) for poses in (predicted, case.truth))
+    bodies = np.add.reduceat(~case.is_kinematic, starts(case.bodies))
+    errors = scene_errors(ours, truth, bodies)
+    if case.to_the_end:
+        measures = zip(*(sizes_and_centres(each, meshes) for each in case.recordings), strict=True)
+        relative = relative_errors(ours, truth, *(np.concatenate(each)[free] for each in measures))
+        errors["position_percent"] = _scene_means(relative[..., 0], bodies)
+    return errors
 
 
 def position_rmse(predicted: Vectors, truth: Vectors, bodies: Int[np.ndarray, " scenes"]) -> Values:
@@ -105,28 +120,18 @@ class Scorer:
 
     def _groups(self, case: EvalCase, predicted: PoseSequence | None) -> dict[str, dict[str, Values]]:
         flight = protocol.free_flight(case)
-        baseline = self._errors(case, flight)
-        errors = baseline if predicted is None else self._errors(case, predicted)
+        baseline = case_errors(case, flight, self._meshes)
+        errors = baseline if predicted is None else case_errors(case, predicted, self._meshes)
         groups = {
             "metrics": errors | {"penetration_depth": self._penetration(case, predicted or flight, {})},
             "free_flight": baseline,
             "truth": {"penetration_depth": self._penetration(case, case.truth, self._true_depths)},
         }
         if self._pybullet:
-            groups["pybullet"] = self._errors(case, case.sampled(self._pybullet[each] for each in case.recordings))
+            groups["pybullet"] = case_errors(
+                case, case.sampled(self._pybullet[each] for each in case.recordings), self._meshes
+            )
         return groups
-
-    def _errors(self, case: EvalCase, predicted: PoseSequence) -> dict[str, Values]:
-        """Of the bodies that are not kinematic."""
-        free = ~case.is_kinematic if case.is_kinematic.any() else slice(None)
-        ours, truth = (PoseSequence(*(track[:, free] for track in poses)) for poses in (predicted, case.truth))
-        bodies = np.add.reduceat(~case.is_kinematic, starts(case.bodies))
-        errors = scene_errors(ours, truth, bodies)
-        if case.to_the_end:
-            measures = zip(*(sizes_and_centres(each, self._meshes) for each in case.recordings), strict=True)
-            relative = relative_errors(ours, truth, *(np.concatenate(each)[free] for each in measures))
-            errors["position_percent"] = _scene_means(relative[..., 0], bodies)
-        return errors
 
     def _penetration(self, case: EvalCase, poses: PoseSequence, known: Depths) -> Values:
         depths = np.full((case.num_steps, len(case.recordings)), np.nan)
@@ -158,6 +163,29 @@ def selection_score(model: Model, dataset: Dataset, view: View = "full", complet
     steps = np.maximum(case.warmup, np.array([[2], [3], [4]]) * case.last_steps // 4)
     errors = position_rmse(positions, case.truth.positions, case.bodies)
     return float(np.take_along_axis(errors, steps, axis=0).mean())
+
+
+def recording_errors(model: Model, dataset: Dataset, stride: int) -> Float[np.ndarray, "scenes 2"]:
+    """Each recording's `TIME_MEANS`, as `evaluate` reports them for imported ones.
+
+    From where a rollout diverges, each frame counts as `_LOST`.
+    """
+    prepared, solver = _PREPARED.setdefault(dataset, {}), protocol.is_solver(model)
+    if (key := (stride, solver)) not in prepared:
+        (case,) = protocol.cases_of(dataset, [stride], protocol.earliest_warmup(model, dataset.recordings))
+        prepared[key] = list(zip(case.parts, protocol.warmup_batches(dataset, case.parts, solver=solver), strict=True))
+    found = []
+    for case, batch in prepared[key]:
+        try:
+            errors = case_errors(case, protocol.model_poses(model, batch, case, checked=False), dataset.meshes)
+        except InputError:
+            with naming(dataset.title):
+                case.check(model, batch)  # The rollout knows a scene only by its number.
+            raise
+        both = np.stack([errors[name] for name in TIME_MEANS], axis=-1)
+        is_recorded = np.arange(case.num_steps)[:, None, None] <= case.last_steps[:, None]
+        found.append(np.where(np.isfinite(both), both, _LOST).mean(axis=0, where=is_recorded))
+    return np.concatenate(found)
 
 
 def check_scenes(model: Model, dataset: Dataset, view: View = "full", completion: Model | None = None) -> None:

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, UInt32
 from rigidformer_jax.backend import Precision
 from rigidformer_jax.scene.scene import Scene
 from rigidformer_jax.world.layout import Layout
-from rigidformer_jax.world.packed import PackedState, PackedWorld, Shapes, ShapesT
+from rigidformer_jax.world.packed import PackedState, PackedWorld, Scale, Shapes, ShapesT
 from rigidformer_jax.world.world import Limits
 
 
@@ -108,6 +108,7 @@ class Network(nnx.Module, Generic[ShapesT, ContextT]):
     shapes_type: ClassVar[type[Shapes]]
     limits: ClassVar[Limits] = Limits()
     tuned: ClassVar[bool] = False  # whether rollouts let a GPU's compiler search for kernels
+    scale: Scale | None = None  # at which it sees every scene. Fine-tuning may set one.
 
     def __init__(self, config: Any, *, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -131,6 +132,13 @@ class Network(nnx.Module, Generic[ShapesT, ContextT]):
     def __call__(self, world: PackedWorld[ShapesT], context: ContextT, state: PackedState, mode: Mode) -> Prediction:
         """The T states do not affect each other."""
         raise NotImplementedError
+
+    def at_scale(self, scale: Scale | None) -> Self:
+        if scale == self.scale:
+            return self
+        network = nnx.clone(self)
+        network.scale = scale
+        return network
 
     def frozen(self) -> Self:
         """The same network, in which only parameters get a gradient: statistics and constants are not trained."""

@@ -1,5 +1,6 @@
 """The weights file: one `.safetensors` file whose metadata says what network it holds."""
 
+import dataclasses
 import functools
 import json
 import zlib
@@ -16,8 +17,9 @@ from jaxtyping import Array
 from rigidformer_jax.errors import InputError, check_format_version, naming
 from rigidformer_jax.files import PathLike, atomic, check_new_file
 from rigidformer_jax.networks.model import VIEWS, Checksum, Model, NetworkName, changed, read_settings, settings_of
+from rigidformer_jax.world.packed import Scale
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Only weights with a scale need that, and others are written as 1.
 # One key, since the order of several would vary and with it the file's checksum.
 _KEY = "rigidformer_jax"
 _FOREIGN = "these are not weights of rigidformer-jax: its metadata is absent or damaged."
@@ -44,13 +46,15 @@ def save(model: Model, path: PathLike, *, source: str | None = None) -> None:
     if source is None and known and known.source == model.source and known.crc32 != crc32(tensors, known.seed):
         source = changed(model.source)
     about = {
-        "format_version": FORMAT_VERSION,
+        "format_version": FORMAT_VERSION if model.network.scale else 1,
         "model": settings_of(model.network),
         "strides": model.strides,
         "frame_rate": model.frame_rate,
         "source": model.source if source is None else str(source),
         "view": model.view,
     }
+    if model.network.scale:
+        about["scale"] = dataclasses.asdict(model.network.scale)
     about["crc32"] = crc32(tensors, _seed(about, tensors))
     with atomic(path) as scratch:
         scratch.write_bytes(safetensors.numpy.save(tensors, {_KEY: json.dumps(about)}))
@@ -62,6 +66,7 @@ def load_weights(path: PathLike, network: NetworkName = None) -> Model:
         try:
             check_format_version(about["format_version"], FORMAT_VERSION)
             kind, config = read_settings(about["model"], network)
+            scale = Scale(**about["scale"]) if "scale" in about else None
             trained_for = tuple(about["strides"]), float(about["frame_rate"]), str(about["source"])
             if (view := about.get("view", "full")) not in VIEWS:
                 raise InputError(f"its view is {view!r}, but it must be one of {', '.join(VIEWS)}.")
@@ -69,7 +74,9 @@ def load_weights(path: PathLike, network: NetworkName = None) -> Model:
             raise InputError(_FOREIGN) from None
 
         check_tensors(tensors, _shapes(kind.blank(config).tensors()))
-        return Model(kind.of(config, jax.device_put(tensors)), *trained_for, view=view, checksum=checksum)
+        return Model(
+            kind.of(config, jax.device_put(tensors)).at_scale(scale), *trained_for, view=view, checksum=checksum
+        )
 
 
 def check_tensors(tensors: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[int, ...]]) -> None:

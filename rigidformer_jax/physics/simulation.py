@@ -33,7 +33,9 @@ def simulate(
         return _substep(setting, *carry, budget, correction)
 
     clock = Clock.start(jnp.where((bodies.scene >= 0) & is_sound, jax.lax.stop_gradient(seconds), 0))
-    motion, clock = bounded_while(lambda carry: (carry[1].left > 0).any(), substep, (motion, clock), most=budget.substeps)
+    motion, clock = bounded_while(
+        lambda carry: (carry[1].left > 0).any(), substep, (motion, clock), most=budget.substeps
+    )
     excess = jnp.where(group_max(clock.left, bodies.scene)[:, None] > 0, Excess.SPEED, motion.excess)
     stopped = {name: jnp.where(excess > 0, jnp.nan, getattr(motion, name)) for name in Motion._fields[:4]}
     return motion._replace(**stopped, excess=jax.lax.stop_gradient(excess))

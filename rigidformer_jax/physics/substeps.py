@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from rigidformer_jax.geometry.arrays import length
+from rigidformer_jax.geometry.quaternions import AnyArray
 from rigidformer_jax.physics.impulses import Contacts, Sides
 from rigidformer_jax.physics.islands import components
 from rigidformer_jax.physics.system import Bodies, group_max
@@ -38,8 +39,8 @@ class Clock(NamedTuple):
 
     def ahead(self, bodies: Bodies, sides: Sides) -> Float[Array, " O"]:
         """How far each body may go before its contacts are known. It is 0 while it waits for others."""
-        falling = (length(sides.acceleration[:-1]) / bodies.size + length(sides.spin_rate[:-1])) / (2 * _FALL)
-        rate = jnp.maximum(jnp.sqrt(falling), (bodies.reach > 0) * length(sides.spin[:-1]) / _TURN)
+        falling = length(sides.acceleration[:-1]) / bodies.size + length(sides.spin_rate[:-1])
+        rate = flight_rate(falling, (bodies.reach > 0) * length(sides.spin[:-1]))
         interval = self.left / jnp.maximum(jnp.ceil(self.left * group_max(rate, bodies.scene) - 0.05), 1)
         return jnp.where(self._is_together(bodies), interval, self.left - self.stop)
 
@@ -56,6 +57,12 @@ class Clock(NamedTuple):
         longest = jnp.where(is_new, interval, ahead)
         h = _within(longest, group_max(jnp.maximum(of_scene, of_group), group, owner))
         return h, Clock(jnp.where(h < longest, self.left - h, stop), stop, group)
+
+
+def flight_rate(falling: AnyArray, spin: AnyArray) -> AnyArray:
+    """The substeps in a second of a body that hits nothing, with its acceleration in its own sizes."""
+    xp = falling.__array_namespace__()
+    return xp.maximum(xp.sqrt(falling / (2 * _FALL)), spin / _TURN)
 
 
 def moves(bodies: Bodies, sides: Sides) -> Bool[Array, " O"]:

@@ -3,10 +3,11 @@
 import collections
 import contextlib
 import dataclasses
+import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import jax
@@ -33,6 +34,22 @@ class Outcome(NamedTuple):
     signal: int | None = None  # that stopped the run early
 
 
+@dataclasses.dataclass
+class Patience:
+    """Ends a run whose validation score has stopped improving."""
+
+    updates: int  # that it may do after its best; 0 for any number
+    best_update: int = 0
+    best_score: float = math.inf
+
+    def note(self, update: int, score: float) -> None:
+        if score < self.best_score:
+            self.best_update, self.best_score = update, score
+
+    def is_over(self, update: int) -> bool:
+        return 0 < self.updates <= update - self.best_update
+
+
 @contextlib.contextmanager
 def _deferred_signals() -> Iterator[list[int]]:
     """Notes the first SIGTERM or Ctrl-C instead of ending. A second Ctrl-C acts at once."""
@@ -57,7 +74,8 @@ class Loop:
     writer: RunWriter | None
     checkpoint_every: int
     validate_at: Callable[[int], bool]
-    validate: Callable[[Tensors], float]
+    validate: Callable[[Tensors], Mapping[str, float]]  # The first is the score.
+    patience: Patience
     show: Callable[[int, dict[str, float]], None]
 
     def run(self, state: TrainState) -> Outcome:
@@ -74,7 +92,7 @@ class Loop:
                     report.copy_to_host_async()
                     reports.append((done, report))
                     self._validate_and_save(done, state)
-                    if len(reports) > _LAG and not self._read(*reports.popleft()):
+                    if self.patience.is_over(done) or (len(reports) > _LAG and not self._read(*reports.popleft())):
                         break
                 while reports:
                     self._read(*reports.popleft(), last=not reports)
@@ -89,16 +107,18 @@ class Loop:
             raise InputError(
                 f"the loss or gradient of update {done + 1:,} is not finite. The run kept its state before that."
             )
-        return Outcome(done, None if done == updates.stop else received[0] if received else signal.SIGTERM)
+        has_ended = done == updates.stop or self.patience.is_over(done)
+        return Outcome(done, None if has_ended else received[0] if received else signal.SIGTERM)
 
     def _validate_and_save(self, done: int, state: TrainState) -> None:
         # Validation comes first: a run that continues from this checkpoint will not go back for it.
         if self.validate_at(done) and self.devices.local_copy(state.healthy):
             raw, ema = self.devices.local_copy((state.weights, state.ema))
             # Every host scores, since one that waited for another that long might take it for dead.
-            score = self.validate(ema)
+            errors = self.validate(ema)
+            self.patience.note(done, next(iter(errors.values())))
             if self.writer:
-                self.writer.log_validation(done, score, raw, ema)
+                self.writer.log_validation(done, errors, raw, ema)
         if self.writer and done % self.checkpoint_every == 0:
             self.writer.save(done, self.devices.local_copy(state))
 

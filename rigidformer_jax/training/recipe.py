@@ -18,10 +18,13 @@ from rigidformer_jax.backend import resolve
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.data.sampling.packing import Packer, packer_for
 from rigidformer_jax.data.sampling.partial import PartialSampler, ViewBank
+from rigidformer_jax.data.sampling.rollouts import RolloutPacker, RolloutSampler, RolloutSettings
 from rigidformer_jax.data.sampling.samplers import ImpactSampler, ImpactSettings, UniformSampler, UniformSettings
+from rigidformer_jax.data.sampling.solver_packing import ColliderPacker
 from rigidformer_jax.data.sampling.surfaces import SURFACE_POINTS, SurfaceSampler, SurfaceSettings
 from rigidformer_jax.data.sampling.tracks import Sampler, Tracks
 from rigidformer_jax.errors import InputError, import_named
+from rigidformer_jax.networks.compact.network import Compact
 from rigidformer_jax.networks.completion.complete import completion_network
 from rigidformer_jax.networks.completion.network import Completion
 from rigidformer_jax.networks.model import NETWORKS, VIEWS, Model, network_class, read_settings
@@ -29,7 +32,8 @@ from rigidformer_jax.networks.network import Network
 from rigidformer_jax.networks.rigidformer.network import RigidFormer
 from rigidformer_jax.scene.environment import FRAME_RATE
 from rigidformer_jax.training.optimizer import AdamWRecipe, MuonRecipe, Optimizer, Scaled, Standard
-from rigidformer_jax.training.run_folder import VIEW_DEFAULTS
+from rigidformer_jax.training.rollouts import RolloutTrainer, rollout_losses
+from rigidformer_jax.training.run_folder import DEFAULTS
 from rigidformer_jax.training.run_writer import RunSettings
 from rigidformer_jax.training.update import (
     CompletionTrainer,
@@ -39,6 +43,7 @@ from rigidformer_jax.training.update import (
     distance_losses,
     huber_losses,
 )
+from rigidformer_jax.world.packed import Scale
 
 CHOICES: Mapping[str, Mapping[Any, Any]] = {
     "model.kind": NETWORKS,
@@ -47,6 +52,7 @@ CHOICES: Mapping[str, Mapping[Any, Any]] = {
         "uniform": (UniformSettings, UniformSampler),
         "impacts": (ImpactSettings, ImpactSampler),
         "surfaces": (SurfaceSettings, SurfaceSampler),
+        "rollouts": (RolloutSettings, RolloutSampler),
     },
     "data.view": VIEWS,
     "loss": {
@@ -54,6 +60,7 @@ CHOICES: Mapping[str, Mapping[Any, Any]] = {
         "distance": distance_losses,
         "distance_and_square": functools.partial(distance_losses, squared=0.5),
         "chamfer": chamfer_losses,
+        "rollout": rollout_losses,
     },
     "optimizer.factory": {"adamw": AdamWRecipe, "muon": MuonRecipe},
 }
@@ -76,7 +83,8 @@ _RANGES = {
     "seed": (0, 2**31 - 1),
     "windows.frames": (3, math.inf),
     **{f"windows.{name}_probability": _FRACTION for name in ("rotation", "permutation")},
-    **{f"windows.{name}_share": _FRACTION for name in ("disturbed", "late", "rolled", "flawed")},
+    **{f"windows.{name}_share": _FRACTION for name in ("disturbed", "late", "rolled", "flawed", "start")},
+    "windows.steps": (1, 4096),
     "windows.scale_spread": (0, 0.9),
     "windows.surface_points": (1, SURFACE_POINTS),
     "data.views_per_scene": (1, 1024),
@@ -100,6 +108,7 @@ _RELEASED_ONLY = {
 }
 # What the completion network is trained with, and no other.
 _COMPLETION_ONLY = {"windows.sampler": "surfaces", "loss": "chamfer"}
+_THROUGH_ROLLOUTS = {"data.view": "full", "training.teacher_forcing": True, "training.dropout": 0}
 
 
 def flat(config: ConfigDict) -> dict[str, Any]:
@@ -190,6 +199,7 @@ def check_config(config: ConfigDict) -> None:
         if not issubclass(kind, RigidFormer) and values.get(key, neutral) != neutral:
             raise InputError(f"{key} is {values[key]}, but a {config.model.kind} network takes only {neutral}.")
     _check_views(values, completes=issubclass(kind, Completion))
+    _check_rollouts(values, kind)
     if not config.training.teacher_forcing and config.windows.frames == 3:
         raise InputError("training.teacher_forcing=False needs windows of several steps: 4 or more windows.frames.")
     if is_custom("loss", config.loss) and not config.training.teacher_forcing:
@@ -202,15 +212,38 @@ def check_config(config: ConfigDict) -> None:
     chosen("windows.sampler", config.windows.sampler)[0](**_section(config, "windows.sampler"))
 
 
+def is_finetuning(config: ConfigDict) -> bool:
+    """Whether it is the recipe for recordings, which trains through whole rollouts."""
+    return config.loss == "rollout"
+
+
+def _check_rollouts(values: Mapping[str, Any], kind: type[Network]) -> None:
+    loss, sampler = values["loss"], values["windows.sampler"]
+    if (loss == "rollout") != (sampler == "rollouts") or (kind.limits.solver and loss != "rollout"):
+        raise InputError(
+            f"loss is {loss} and windows.sampler is {sampler}. The loss rollout and the sampler rollouts go only with "
+            "each other, and hybrid only with them. Start from --config finetune."
+        )
+    if loss != "rollout":
+        return
+    if not values["init_from"]:
+        raise InputError("the loss rollout fine-tunes, so init_from must name weights.")
+    for key, only in _THROUGH_ROLLOUTS.items():
+        if values[key] != only:
+            raise InputError(f"{key} is {values[key]}, but the loss rollout takes only {only}.")
+    if issubclass(kind, RigidFormer) and not values["training.freeze_statistics"]:
+        raise InputError("the loss rollout measures no statistics, so training.freeze_statistics must be True.")
+
+
 def _check_views(values: Mapping[str, Any], *, completes: bool) -> None:
     for key, own in _COMPLETION_ONLY.items():
         if completes != (values[key] == own):
             raise InputError(f"{key} is {values[key]}, but {own} and the completion network go only with each other.")
     unused = {"data.view": "full", "training.teacher_forcing": True} if completes else {}
     if values["data.view"] != "completed":
-        unused["data.completion"] = VIEW_DEFAULTS["data.completion"]
+        unused["data.completion"] = DEFAULTS["data.completion"]
     if values["data.view"] == "full" and not completes:
-        unused["data.views_per_scene"] = VIEW_DEFAULTS["data.views_per_scene"]
+        unused["data.views_per_scene"] = DEFAULTS["data.views_per_scene"]
     for key, neutral in unused.items():
         if values[key] != neutral:
             run = "of the completion network" if completes else f"whose data.view is {values['data.view']}"
@@ -237,37 +270,52 @@ def check_warmup(config: ConfigDict, *, updates_per_epoch: int) -> None:
             )
 
 
-def make_trainer(config: ConfigDict, *, updates_per_epoch: int, frame_rate: float = FRAME_RATE) -> Trainer:
+def make_trainer(
+    config: ConfigDict, *, updates_per_epoch: int, frame_rate: float = FRAME_RATE, scale: Scale | None = None
+) -> Trainer:
     (kind, network_config), training = _network(config), config.training
+    own_rate = frame_rate * scale.stride / scale.length**0.5 if scale else frame_rate
+    if issubclass(kind, Compact) and not math.isclose(own_rate, FRAME_RATE):
+        raise InputError(
+            f"the compact network is built for {FRAME_RATE:g} Hz. Record scenes at that rate, or use --config finetune."
+        )
+    trainer = (
+        RolloutTrainer if is_finetuning(config) else CompletionTrainer if issubclass(kind, Completion) else Trainer
+    )
     length = {"epochs": training.epochs, "updates_per_epoch": updates_per_epoch}
     settings = _section(config, "optimizer.factory") | length
     own = _custom_function(config, "loss")
-    return (CompletionTrainer if issubclass(kind, Completion) else Trainer)(
+    return trainer(
         kind=kind,
         network_config=network_config,
         losses=CustomLoss(own, tuple(config.windows.strides), frame_rate) if own else chosen("loss", config.loss),
         optimizer=_optimizer_type(flat(config))(**settings, custom=_custom_function(config, "optimizer.factory")),
-        parametrisation=chosen("parametrisation", config.parametrisation)(kind.blank(network_config), frame_rate),
+        parametrisation=chosen("parametrisation", config.parametrisation)(kind.blank(network_config), own_rate),
         teacher_forcing=training.teacher_forcing,
         freeze_statistics=training.freeze_statistics,
         ema_decay=training.ema_decay,
         precision=resolve(training.precision),
         dropout_rate=training.dropout,
         seed=config.seed,
+        scale=scale,
     )
 
 
 def make_batches(
-    config: ConfigDict, datasets: Sequence[Dataset], completion: Model | None = None
+    config: ConfigDict, datasets: Sequence[Dataset], completion: Model | None = None, stride: int = 0
 ) -> tuple[Sampler, Packer]:
-    """`completion` has the weights that `data.completion` names."""
+    """`completion` has the weights that `data.completion` names, and `stride` is the one that fine-tuning chose."""
     (settings, sampler), (kind, sizes) = chosen("windows.sampler", config.windows.sampler), _network(config)
     windows, data = settings(**_section(config, "windows.sampler")), config.data
     draws = {"batch_size": config.training.batch_size, "seed": config.seed}
     if issubclass(kind, Completion):
         both = sampler(datasets, windows, input_points=sizes.input_points, views=data.views_per_scene, **draws)
         return both, cast(Packer, both)
-    tracks, packer = Tracks(datasets), packer_for(kind.shapes_type)
+    tracks, solver = Tracks(datasets), kind.limits.solver
+    packer = functools.partial(ColliderPacker, stride=stride) if solver else packer_for(kind.shapes_type)
+    if is_finetuning(config):
+        windows = dataclasses.replace(windows, stride=stride)
+        return sampler(tracks, windows, solver=solver, **draws), RolloutPacker(packer(tracks))
     whole = sampler(tracks, windows, **draws)  # It refuses bad settings before any view is cast.
     if data.view == "full":
         return whole, packer(tracks)

@@ -18,6 +18,7 @@ from rigidformer_jax.networks.rigidformer.config import LAYERS
 from rigidformer_jax.networks.rigidformer.network import RigidFormer
 from rigidformer_jax.networks.weights import crc32
 from rigidformer_jax.training.checkpoints import Checkpoints, Damaged
+from rigidformer_jax.world.packed import Scale
 
 FORMAT_VERSION = 1
 RECORD = "config.json"
@@ -28,7 +29,7 @@ _NOT_RECIPE = (
     *(f"config.data.{key}" for key in ("dir", "source", "limit", "completion")),
 )
 # A record or a config file may lack these.
-VIEW_DEFAULTS = {"data.view": "full", "data.views_per_scene": 4, "data.completion": "completion"}
+DEFAULTS = {"data.view": "full", "data.views_per_scene": 4, "data.completion": "completion", "run.patience": 0}
 # In version 0.1.0 the network's kind decided these, and so its records lack them.
 _IMPLIED: dict[str, dict[str, Any]] = {
     "released": {"loss": "huber", "windows.sampler": "uniform", "optimizer.factory": "adamw"},
@@ -50,7 +51,8 @@ def read_record(path: Path) -> dict[str, Any]:
         if not record.keys() >= {"config", "model", "dataset", "scope", "frame_rate"}:
             raise KeyError
         record = record if "loss" in record["config"] else _upgraded(record)
-        record["config"]["data"] = unflatten_dict(VIEW_DEFAULTS, sep=".")["data"] | record["config"]["data"]
+        for section, defaults in unflatten_dict(DEFAULTS, sep=".").items():
+            record["config"][section] = defaults | record["config"][section]
         if record["model"]["kind"] == RigidFormer.kind:
             for section in (record["model"], record["config"]["model"]):
                 section.setdefault("depth", LAYERS)
@@ -138,7 +140,7 @@ class RunFolder:
         # The checkpoint comes last, since it is what makes this folder the one to continue from.
         for path in (
             *logs,
-            *([source.best.path(best)] if best else []),
+            *([source.best.path(best)] if best is not None else []),
             source.latest.path(source.latest.updates()[-1]),
         ):
             target = self.path / path.absolute().relative_to(source.path.absolute())
@@ -147,14 +149,27 @@ class RunFolder:
                     (shutil.copytree if path.is_dir() else shutil.copyfile)(path, scratch)
 
 
+def scale_in(description: Mapping[str, Any]) -> Scale | None:
+    return Scale(**description["scale"]) if description.get("scale") else None
+
+
+def strides_in(description: Mapping[str, Any]) -> tuple[int, ...]:
+    """Those that the run's weights take."""
+    return tuple(description.get("finetuning", description["config"]["windows"]).get("strides", ()))
+
+
 Choice = Literal["latest", "best"] | int  # or an update
 
 
 def read_model(
-    path: Path, weights: Literal["ema", "raw"] = "ema", checkpoint: Choice = "latest", network: NetworkName = None
+    path: Path, weights: Literal["ema", "raw"] = "ema", checkpoint: Choice | None = None, network: NetworkName = None
 ) -> Model:
+    """By default the run's result: its best checkpoint if it is fine-tuning or stops by validation, else its latest."""
     run = RunFolder(path)
     description = run.description()
+    config, plan = description["config"], description.get("finetuning", {})
+    if checkpoint is None:
+        checkpoint = "best" if (plan or config["run"]["patience"]) and run.best.updates() else "latest"
     with naming(path):
         kind, network_config = read_settings(description["model"], network)
     try:
@@ -164,7 +179,6 @@ def read_model(
         if checkpoint != "best" or (whole := run.latest.newest_whole()) is None:
             raise
         raise Damaged(f"{error} `export --checkpoint {whole}` reads the run's newest whole checkpoint.") from None
-    config = description["config"]
     source = f"{weights} weights after {update:,} updates on {description['scope']}"
     if config["data"]["view"] != "full":
         source += f", in {config['data']['view']} views"
@@ -173,8 +187,8 @@ def read_model(
     start = description.get("started_from") or config.get("init_from")
     source = f"{source}, starting from {start}" if start else source
     return Model(
-        kind.of(network_config, jax.device_put(tensors)),
-        strides=tuple(config["windows"].get("strides", ())),
+        kind.of(network_config, jax.device_put(tensors)).at_scale(scale_in(description)),
+        strides=strides_in(description),
         frame_rate=description["frame_rate"],
         source=source,
         view=config["data"]["view"],

@@ -29,13 +29,14 @@ class RunSettings:
     checkpoint_every: int
     keep_checkpoints: int
     validate_every_epochs: int  # 0 for never
+    patience: int = 0  # validations without a better score, after which the run ends; 0 for no such end
 
 
 class RunWriter:
     """Only one process of a run has one."""
 
-    def __init__(self, folder: RunFolder, settings: RunSettings, *, updates: int, score: str = "position_rmse") -> None:
-        self._folder, self._settings, self._score = folder, settings, f"validation_{score}"
+    def __init__(self, folder: RunFolder, settings: RunSettings, *, updates: int) -> None:
+        self._folder, self._settings = folder, settings
         self._log = MetricsLog(folder.path, updates=updates)
         self._thread = ThreadPoolExecutor(1)
         self._saving: list[Future] = []
@@ -58,12 +59,13 @@ class RunWriter:
             self._recent.clear()
             self._since = now
 
-    def log_validation(self, update: int, score: float, raw: Tensors, ema: Tensors) -> None:
-        self._guarded(lambda: self._log.write(update, {self._score: score}))
-        best = self._folder.best
+    def log_validation(self, update: int, errors: Mapping[str, float], raw: Tensors, ema: Tensors) -> None:
+        """The first of `errors` is the score."""
+        self._guarded(lambda: self._log.write(update, {f"validation_{name}": x for name, x in errors.items()}))
+        best, score = self._folder.best, next(iter(errors.values()))
 
         def write() -> None:
-            best.save(update, {"raw": raw, "ema": ema}, {"score": score}, replace=True)
+            best.save(update, {"raw": raw, "ema": ema}, {"score": score, **errors}, replace=True)
             best.keep_only([update])
 
         if score < self._best_score:

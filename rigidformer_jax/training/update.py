@@ -16,14 +16,14 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from rigidformer_jax.backend import Precision
 from rigidformer_jax.data.sampling.packing import PackedWindows
 from rigidformer_jax.data.sampling.surfaces import SurfaceBatch
-from rigidformer_jax.dynamics.advance import Step, advance, unroll
+from rigidformer_jax.dynamics.advance import Step, advance, context_of, unroll
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.networks.completion.network import Completion, chamfer_terms
 from rigidformer_jax.networks.model import Model
 from rigidformer_jax.networks.network import Mode, Network, Tensors
 from rigidformer_jax.scene.checks import ANCHORS
 from rigidformer_jax.training.optimizer import Optimizer, Standard, global_norm
-from rigidformer_jax.world.packed import PackedState, PackedWorld
+from rigidformer_jax.world.packed import PackedState, PackedWorld, Scale
 from rigidformer_jax.world.world import MadeFor, State, World
 
 Metrics = dict[str, Float[Array, ""]]
@@ -112,6 +112,10 @@ class Trainer:
     precision: Precision
     dropout_rate: float
     seed: int
+    scale: Scale | None = None
+
+    def network(self, weights: Tensors) -> Network:
+        return self.kind.of(self.network_config, weights).at_scale(self.scale)
 
     @property
     def learning_rate(self) -> np.float32:
@@ -156,12 +160,12 @@ class Trainer:
             inputs = self._rolled_out(start, world, inputs)
 
         def losses_at(weights: Tensors, mode: Mode) -> tuple[Metrics, Network]:
-            network = self.kind.of(self.network_config, weights)
-            step = advance(network, world, network.context(world.layout, world.shapes, mode), inputs, mode)
+            network = self.network(weights)
+            step = advance(network, world, context_of(network, world, mode), inputs, mode)
             chex.assert_trees_all_equal_shapes(step.state, truth)
             if isinstance(self.losses, CustomLoss):
                 # Of the step above, only the running statistics are kept, and the compiler drops the rest.
-                return self.losses(self.kind.of(self.network_config, weights), world, states, mode), network
+                return self.losses(self.network(weights), world, states, mode), network
             step = step if self.teacher_forcing else _with_earlier_gradients(step, world)
             return self.losses(step, truth, world, mode), network
 
@@ -169,7 +173,7 @@ class Trainer:
 
     def _rolled_out(self, weights: Tensors, world: PackedWorld, states: PackedState) -> PackedState:
         """The first of these states, and the network's own in place of the others."""
-        network, first = self.kind.of(self.network_config, weights), states.at(slice(1))
+        network, first = self.network(weights), states.at(slice(1))
         _, steps = unroll(network, world, first, steps=len(states.centres) - 1, precision=self.precision)
         return jax.tree.map(lambda *both: jnp.concatenate(both), first, steps.state)
 
@@ -198,7 +202,7 @@ class Trainer:
 class CompletionTrainer(Trainer):
     def _objective(self, start: Tensors, windows: SurfaceBatch) -> Objective:
         def losses_at(weights: Tensors, mode: Mode) -> tuple[Metrics, Network]:
-            network = cast(Completion, self.kind.of(self.network_config, weights))
+            network = cast(Completion, self.network(weights))
             return self.losses(network.surface(*windows[:3], mode), windows, mode), network
 
         return losses_at

@@ -1,5 +1,6 @@
 """The world and the state as a step computes on them: in body slots, and in coordinates that begin near each scene."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -9,6 +10,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float
 
+from rigidformer_jax.errors import InputError
 from rigidformer_jax.geometry.arrays import AffineMap
 from rigidformer_jax.geometry.quaternions import IDENTITY, normalised, product, rotation_matrix, to_rotation_vector
 from rigidformer_jax.physics.flight import mean_velocities, orientation_after
@@ -16,6 +18,21 @@ from rigidformer_jax.scene.environment import FLOOR, GRAVITY, Control, Floor
 from rigidformer_jax.scene.scene import Scene
 from rigidformer_jax.world.capacity import Capacity, Sizes, shared_capacity
 from rigidformer_jax.world.layout import Layout, Placement, on_host
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    """Factors that make a scene like those that a learned network knows. Motion under gravity keeps its form if times
+    grow with the square root of lengths (Froude similarity).
+    """
+
+    length: float = 1.0
+    stride: float = 1.0
+    mass: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not all(0 < factor < np.inf for factor in dataclasses.astuple(self)):
+            raise InputError(f"{self} must have positive factors.")
 
 
 class PackedState(NamedTuple):
@@ -38,6 +55,12 @@ class PackedState(NamedTuple):
         """Indexes the time axis. None adds one."""
         return jax.tree.map(lambda values: values[index], self)
 
+    def scaled(self, length: float) -> "PackedState":
+        time = length**0.5
+        return PackedState(
+            length * self.centres, self.quaternions, time * self.velocities, self.angular_velocities / time
+        )
+
 
 class Shapes(struct.PyTreeNode):
     """The bodies' shapes in the form that a network reads, each in its own frame and about its centre of mass."""
@@ -49,6 +72,9 @@ class Shapes(struct.PyTreeNode):
         raise NotImplementedError
 
     def anchors(self) -> Float[Array, "O 4 3"]:
+        raise NotImplementedError
+
+    def scaled(self, length: float) -> Self:
         raise NotImplementedError
 
     def lowest(self, pose: AffineMap) -> Float[Array, "T O"]:
@@ -79,6 +105,15 @@ class PackedWorld(NamedTuple, Generic[ShapesT]):
     @property
     def time_step(self) -> Float[Array, "O 1"]:
         return self.layout.body_stride[:, None] / self.frame_rate
+
+    def scaled(self, scale: Scale) -> "PackedWorld[ShapesT]":
+        return self._replace(
+            layout=self.layout._replace(stride=scale.stride * self.layout.stride),
+            shapes=self.shapes.scaled(scale.length),
+            mass=scale.mass * self.mass,
+            centres_of_mass=scale.length * self.centres_of_mass,
+            frame_rate=self.frame_rate * scale.stride / scale.length**0.5,
+        )
 
     def last_step(self, state: PackedState) -> AffineMap:
         """From a body's own points to their displacements over the step that led to `state`."""

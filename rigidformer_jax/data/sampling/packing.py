@@ -17,7 +17,6 @@ from rigidformer_jax.networks.rigidformer.tiles import Tiles, lay_tiles
 from rigidformer_jax.physics.flight import mean_velocities
 from rigidformer_jax.scene.body import point_order
 from rigidformer_jax.scene.checks import ANCHORS, Properties
-from rigidformer_jax.scene.environment import FRAME_RATE
 from rigidformer_jax.world.capacity import TILE, Capacity, Sizes
 from rigidformer_jax.world.layout import Layout, Placement, on_host
 from rigidformer_jax.world.packed import PackedState, PackedWorld, Shapes, ShapesT
@@ -103,6 +102,9 @@ class Packer:
         return Sizes(windows.present.sum(axis=1), points, self.sizes.paired)
 
     def pack(self, windows: Windows, capacity: Capacity) -> PackedWindows:
+        return self._with_shapes(*self._tracked(windows, capacity))
+
+    def _tracked(self, windows: Windows, capacity: Capacity) -> tuple[Tracked, Int[np.ndarray, " n"], Placement]:
         placement = Placement.of(self.sizes_of(windows), windows.stride, capacity)
         tracks, place, (row, column) = self.tracks, placement.in_slots, np.nonzero(windows.present)
         bodies = windows.bodies[row, column]
@@ -116,7 +118,7 @@ class Packer:
             positions=place(windows.positions[row, column]),
             quaternions=place(windows.quaternions[row, column], IDENTITY),
         )
-        return self._with_shapes(tracked, bodies, placement)
+        return tracked, bodies, placement
 
     def _with_shapes(self, tracked: Tracked, bodies: Int[np.ndarray, " n"], placement: Placement) -> PackedWindows:
         raise NotImplementedError
@@ -144,8 +146,6 @@ class PointPacker(Packer):
 class SolidPacker(Packer):
     def __init__(self, tracks: Tracks) -> None:
         super().__init__(tracks)
-        if tracks.frame_rate != FRAME_RATE:
-            raise InputError(f"the compact network is built for {FRAME_RATE:g} Hz. Record scenes at that rate.")
         points = (mesh.vertices for mesh in tracks.meshes)
         anchors = [(each if tracks.partial else each[point_order(each)])[:ANCHORS] for each in points]
         self._dimensions = Dimensions.of(tracks.solids, anchors)
@@ -173,5 +173,5 @@ class SolidPacker(Packer):
 def packer_for(shapes: type[Shapes]) -> type[Packer]:
     packers: dict[type[Shapes], type[Packer]] = {Points: PointPacker, Solids: SolidPacker}
     if shapes not in packers:
-        raise InputError("training windows are made only for the paper's network and compact. Use rf.reset on scenes.")
+        raise InputError("these windows are for the learned networks. Train hybrid with --config finetune.")
     return packers[shapes]

@@ -1,7 +1,7 @@
 """What samplers and packers share: all bodies of many recordings in flat lists, so that a batch is a few gathers."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float, Int
 
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.errors import InputError
+from rigidformer_jax.geometry.arrays import UP
 from rigidformer_jax.geometry.solid import Solid, solid_of_mesh
 from rigidformer_jax.world.segments import starts
 
@@ -26,6 +27,10 @@ class Windows(NamedTuple):
     # These two act on the posed bodies, in this order.
     mirror: Float[np.ndarray, " windows"]  # 1 or -1, for x
     angle: Float[np.ndarray, " windows"]  # about the world's z axis
+
+    @property
+    def frames(self) -> Int[np.ndarray, "windows frames"]:
+        return self.start[:, None] + self.stride[:, None] * np.arange(self.positions.shape[2] - 1)
 
     def split(self, count: int) -> list["Windows"]:
         """Consecutive shards, whose sizes differ by one at most."""
@@ -59,9 +64,11 @@ class Tracks:
         of_body = [each.meshes[shape] for each in datasets for r in each.recordings for shape in r.shape]
         numbers = {mesh: number for number, mesh in enumerate(dict.fromkeys(of_body))}
         self.meshes, self.mesh = list(numbers), np.array([numbers[mesh] for mesh in of_body])
-        self._positions = np.concatenate([each.positions.swapaxes(0, 1).reshape(-1, 3) for each in recordings])
-        self._quaternions = np.concatenate([each.quaternions.swapaxes(0, 1).reshape(-1, 4) for each in recordings])
-        self._first_pose = starts(np.repeat(self.frames, self.bodies))
+        # Heights are from the floor.
+        self._positions = self.joined(each.positions - each.floor.height * UP for each in recordings)
+        self._quaternions = self.joined(each.quaternions for each in recordings)
+        self._last_frame = np.repeat(self.frames, self.bodies) - 1
+        self._first_pose = starts(self._last_frame + 1)
 
     @functools.cached_property
     def solids(self) -> list[Solid]:
@@ -70,6 +77,22 @@ class Tracks:
     @functools.cached_property
     def radius(self) -> Float[np.ndarray, " bodies"]:
         return np.array([solid.radius for solid in self.solids], np.float32)[self.mesh] * self.size
+
+    @functools.cached_property
+    def length(self) -> Float[np.ndarray, " bodies"]:
+        """The longest side."""
+        return np.array([solid.sides[-1] for solid in self.solids])[self.mesh] * self.size
+
+    @staticmethod
+    def joined(tracks: Iterable[Float[np.ndarray, "frames bodies n"]]) -> Float[np.ndarray, "poses n"]:
+        """One for each recording, in the order that `index` counts."""
+        return np.concatenate([track.swapaxes(0, 1).reshape(-1, track.shape[-1]) for track in tracks])
+
+    def index(
+        self, bodies: Int[np.ndarray, "n bodies"], frames: Int[np.ndarray, "n f"]
+    ) -> Int[np.ndarray, "n bodies f"]:
+        """A frame outside a recording counts as its first or last."""
+        return self._first_pose[bodies, None] + frames.clip(0, self._last_frame[bodies[:, :1]])[:, None]
 
     def check_length(self, frames: int) -> None:
         if self.frames.min() < frames:
@@ -83,7 +106,7 @@ class Tracks:
     def poses(
         self, bodies: Int[np.ndarray, "n bodies"], frames: Int[np.ndarray, "n f"]
     ) -> tuple[Float[np.ndarray, "n bodies f 3"], Float[np.ndarray, "n bodies f 4"]]:
-        index = self._first_pose[bodies, None] + frames[:, None]
+        index = self.index(bodies, frames)
         return self._positions.take(index, axis=0), self._quaternions.take(index, axis=0)
 
     def windows(

@@ -28,7 +28,7 @@ from rigidformer_jax.physics.flight import tumble
 from rigidformer_jax.scene.checks import check_limit
 from rigidformer_jax.scene.scene import Scene
 from rigidformer_jax.world.layout import Layout
-from rigidformer_jax.world.packed import PackedState, PackedWorld
+from rigidformer_jax.world.packed import PackedState, PackedWorld, Scale
 from rigidformer_jax.world.world import Limits
 
 MAX_PARTS = 128
@@ -50,12 +50,13 @@ class CompactConfig:
         if not 0 < self.least_size <= self.greatest_size:
             raise InputError("model.least_size must be positive, and no more than model.greatest_size.")
 
-    def check(self, solid: Solid) -> None:
+    def check(self, solid: Solid, scale: float = 1.0) -> None:
+        least, greatest = self.least_size / scale, self.greatest_size / scale
         size = np.ptp(solid.parts.reshape(-1, 3), axis=0).max()
-        if not self.least_size / _FAR <= size <= self.greatest_size * _FAR:
+        if not least / _FAR <= size <= greatest * _FAR:
             raise InputError(
-                f"it is {size:.3g} m across, but the weights were trained on {self.least_size:g} to "
-                f"{self.greatest_size:g} m. Lengths must be in metres."
+                f"it is {size:.3g} m across, but the weights were trained on {least:g} to "
+                f"{greatest:g} m. Lengths must be in metres."
             )
         if solid.volume < 1e-5 * size**3:
             raise InputError("it has no volume, and the compact network needs one. Give a flat body some thickness.")
@@ -98,10 +99,11 @@ class Compact(Network[Solids, Array]):
         self.inertia_out = Readout.new(32, 1, None)
 
     def check(self, scene: Scene) -> None:
-        speeds = np.linalg.norm(scene.centres[-1] - scene.centres[-2], axis=-1) / scene.time_step
+        length = (self.scale or Scale()).length
+        speeds = np.linalg.norm(scene.centres[-1] - scene.centres[-2], axis=-1) / scene.time_step * length**0.5
         for index, (body, speed) in enumerate(zip(scene.bodies, speeds, strict=True)):
             with naming(f"body {index}"):
-                self.config.check(body.solid)
+                self.config.check(body.solid, length)
                 for name, value in {"velocities": speed, **body.properties._asdict()}.items():
                     self.limits.check_value(name, value)
         if scene.overlap:

@@ -94,6 +94,10 @@ class Solids(Shapes):
     def anchors(self) -> Float[Array, "O 4 3"]:
         return self.dimensions.anchors
 
+    def scaled(self, length: float) -> Self:
+        parts = (each._replace(corners=length * each.corners) for each in (self.parts, self.outline))
+        return type(self)(self.dimensions.scaled(jnp.full(1, length), jnp.ones((1, 1, 3))), *parts)
+
     def lowest(self, pose: AffineMap) -> Float[Array, "T O"]:
         heights = matmul_f32(self.outline.corners, pose.matrix[:, self.outline.owner, 2, :, None])[..., 0]
         return pose.offset[..., 2] + amin(amin(heights, 2)[:, self.outline.of_body], 2)

@@ -47,6 +47,7 @@ class Colliders(Shapes):
     budget: Budget = struct.field(pytree_node=False)
 
     paired = False
+    by_body = ("free", "moments", "axes", "size", "reach", "anchor_points")  # whatever the scene
 
     @classmethod
     def of(cls, scenes: Sequence[Scene], placement: Placement) -> Self:
@@ -71,7 +72,7 @@ class Colliders(Shapes):
             anchor_points=placement.in_slots(anchors),
             parts=parts,
             hulls=hulls,
-            budget=_budget(placement, room, extra_parts=int(np.add.reduceat(counts - 1, first).max())),
+            budget=budget_for(placement.layout.stride.size, sizes.bodies, counts, room),
         )
 
     def anchors(self) -> Float[Array, "O 4 3"]:
@@ -161,15 +162,21 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def _budget(placement: Placement, parts: int, *, extra_parts: int) -> Budget:
-    """`extra_parts` is the most that one scene has besides one for each body."""
-    scenes, largest = placement.layout.stride.size, int(placement.sizes.bodies.max())
+def budget_for(
+    scenes: int, lengths: Int[np.ndarray, " n"], counts: Int[np.ndarray, " bodies"], parts: int, *, width: int = 0
+) -> Budget:
+    """For `scenes` like those that have `lengths` bodies with `counts` parts, and with room for `parts` in all.
+
+    Args:
+        width: the least number of contact manifolds to solve at once.
+    """
+    largest, extra_parts = int(lengths.max()), int(np.add.reduceat(counts - 1, starts(lengths)).max())
     bodies = 1 if largest == 1 and scenes > 1 else max(4, _power_of_two(largest))
     extra = extra_parts and max(16, _power_of_two(extra_parts))
     all_pairs = scenes * math.comb(bodies + extra, 2) if bodies > 1 else 0
     pairs = min(all_pairs, _PAIRS_PER_PART * (parts + min(parts, 2 * MAX_ISLAND)))
 
-    chunk, width = contact_batches()
+    chunk, width = (max(width, each) for each in contact_batches())
     # Each shape of batch takes some seconds to compile.
     top = min(bodies, MAX_ISLAND)
     sizes = [size for size in (1, 4, 16, 64) if size <= top // 4 and (scenes > 1 or top > 4)] + [top]
@@ -181,5 +188,7 @@ def _budget(placement: Placement, parts: int, *, extra_parts: int) -> Budget:
     shapes = []
     for size, load in batches:
         manifolds = max(load, min(width, scenes * bodies * load // size))
-        shapes.append(BatchShape(size, max(1, manifolds // max(1, 4 * load // 5)), manifolds))
+        # Small islands seldom have half of the contacts that they could.
+        typical = max(1, (2 if size <= 4 and scenes > 1 else 4) * load // 5)
+        shapes.append(BatchShape(size, max(1, manifolds // typical), manifolds))
     return Budget(pairs, chunk, tuple(shapes))

@@ -37,6 +37,9 @@ class Points(Shapes):
     def anchors(self) -> Float[Array, "O 4 3"]:
         return self.tiles.at_anchors(self.template[None])[0]
 
+    def scaled(self, length: float) -> Self:
+        return self.replace(template=length * self.template, reference=length * self.reference)
+
     def mapped(self, by_body: AffineMap) -> Float[Array, "T K P 3"]:
         return AffineMap(*map(self.tiles.to_tiles, by_body))(self.template)
 
