@@ -20,6 +20,7 @@ from .scene.environment import Control as Control
 from .scene.environment import Floor as Floor
 from .scene.saving import save_scene as save_scene
 from .scene.scene import Scene as Scene
+from .training.identification import identify as identify
 from .training.windows import windows as windows
 from .viewing.rollouts import write_viewer as write_viewer
 from .world.world import State as State

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from rigidformer_jax.cli import data_commands as data
+from rigidformer_jax.cli import identify_command as identify
 from rigidformer_jax.cli import rollout_commands as rollouts
 from rigidformer_jax.cli import train_command as train
 from rigidformer_jax.cli import weights_commands as weights
@@ -19,6 +20,7 @@ COMMANDS = {
     "train": ("train a model, or continue a run", train.add_arguments, train.run),
     "prepare": ("download or simulate a dataset", data.prepare_arguments, data.run_prepare),
     "import": ("make a dataset from your own recordings", data.import_arguments, data.run_import),
+    "identify": ("fit friction, restitution, mass or inertia to recordings", identify.add_arguments, identify.run),
     "convert": ("write any weights as .safetensors or .pth", weights.convert_arguments, weights.run_convert),
     "parity": ("run the author's torch code and this port side by side", weights.parity_arguments, weights.run_parity),
     "export": ("write inference weights from a training run", weights.export_arguments, weights.run_export),
