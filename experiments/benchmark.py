@@ -18,7 +18,7 @@ from experiments.speed.turns import Job, run_jobs
 from experiments.speed.workloads import GROWTH, SCANS, TABLE, UPDATES, Workload, write_weights
 from rigidformer_jax import presets
 from rigidformer_jax.backend import Precision
-from rigidformer_jax.files import atomic, cache_dir
+from rigidformer_jax.files import atomic
 from rigidformer_jax.networks.model import read_settings
 
 SECTIONS = ("steps", "scans", "growth", "updates", "evaluate", "cpu", "waiting")
@@ -79,7 +79,6 @@ def main() -> None:
     parser.add_argument("--preset", choices=("movi_a", "tiny"), default="movi_a", help="tiny is a quick trial")
     parser.add_argument("--at-once", type=int, default=6, help="jobs that compile together, with about 3 GB each")
     args = parser.parse_args()
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir() / "compiled"))
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
     with tempfile.TemporaryDirectory() as folder, atomic(args.out) as out:

@@ -1,4 +1,4 @@
-"""Every choice that depends on the device: precision, the form of kernels, and the compiler's options."""
+"""Every choice that depends on the device: precision, the form of kernels, and the compiler's options and cache."""
 
 import functools
 import importlib
@@ -8,6 +8,7 @@ import jax
 import threadpoolctl
 
 from rigidformer_jax.errors import InputError
+from rigidformer_jax.files import cache_dir
 
 Precision = Literal["highest", "high", "bfloat16"]
 KernelForm = Literal["plain", "split", "transposed"]
@@ -18,6 +19,12 @@ _FEW_BODIES = 32
 _TRITON = "xla_gpu_enable_triton_gemm"  # a search for the fastest matrix multiplications, which doubles compile time
 # Folding runs once, so a search for the fastest GPU kernels would cost a minute and gain nothing.
 FOLDING_OPTIONS = {_TRITON: False, "xla_gpu_autotune_level": 0}
+
+
+def keep_compiled_programs() -> None:
+    """In the user's cache, for later processes, unless JAX has been told where to keep them."""
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "compiled"))
 
 
 def _on_gpu() -> bool:

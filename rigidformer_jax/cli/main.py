@@ -1,7 +1,6 @@
 """The `rigidformer-jax` program."""
 
 import argparse
-import os
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn
@@ -11,7 +10,6 @@ from rigidformer_jax.cli import rollout_commands as rollouts
 from rigidformer_jax.cli import train_command as train
 from rigidformer_jax.cli import weights_commands as weights
 from rigidformer_jax.errors import InputError
-from rigidformer_jax.files import cache_dir
 from rigidformer_jax.terminal import notify, printable
 
 # Each command's summary, the function that adds its flags, and the one that runs it.
@@ -48,8 +46,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     elif args_left:
         parser.error(f"unrecognized arguments: {' '.join(args_left)}")
 
-    # JAX reads this when it is first imported, which is inside `run`.
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir() / "compiled"))
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: notify(f"warning: {message}")

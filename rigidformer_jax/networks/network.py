@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, UInt32
 
-from rigidformer_jax.backend import Precision
+from rigidformer_jax.backend import Precision, keep_compiled_programs
 from rigidformer_jax.scene.scene import Scene
 from rigidformer_jax.world.layout import Layout
 from rigidformer_jax.world.packed import PackedState, PackedWorld, Shapes, ShapesT
@@ -111,6 +111,7 @@ class Network(nnx.Module, Generic[ShapesT, ContextT]):
 
     def __init__(self, config: Any, *, rngs: nnx.Rngs) -> None:
         self.config = config
+        keep_compiled_programs()  # Whatever is slow to compile holds a network, be it loaded or new.
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
