@@ -105,6 +105,11 @@ def keep_lapack_to_one_thread() -> None:
     blas.select(filepath=[own["filepath"] for own in blas.info() if "numpy" not in own["filepath"]]).limit(limits=1)
 
 
+def prunes_search(partners: int) -> bool:
+    """Whether tiles with this many partners are faster to sort and bound than to search in full."""
+    return partners > (512 if _on_gpu() else 192)
+
+
 def search_blocking() -> tuple[int, int, int]:
     """For the neighbour search: into how many parts a thread splits its two tiles, and the pairs of tiles at once.
 

@@ -9,6 +9,9 @@ from jaxtyping import Array, Float, Int
 
 from rigidformer_jax.backend import search_blocking
 
+_ROUNDING = 8  # units in the last place by which two ways to compute a squared distance may differ
+_PAIRS_PER_TILE = 32  # that a pruned search takes on at once. Most scenes need no more.
+
 
 class TilePairs(NamedTuple):
     """Which tiles each tile searches. Spare entries repeat real ones."""
@@ -16,6 +19,15 @@ class TilePairs(NamedTuple):
     query: Int[Array, " pairs"]
     partner: Int[Array, " pairs"]
     of_tile: Int[Array, "tiles partners"]
+
+
+class TileRanges(NamedTuple):
+    """The same for scenes with too many pairs to list. Each body's tiles are consecutive, and so are each scene's."""
+
+    body_start: Int[Array, " tiles"]  # the first tile of this one's body; for a spare tile, itself
+    scene_start: Int[Array, " tiles"]
+    scene_tiles: Int[Array, " tiles"]
+    offsets: Int[Array, " most"]  # 0, 1, 2, ... for as many tiles as a scene may have
 
 
 def _squared_distance(a: Float[Array, "3 ..."], b: Float[Array, "3 ..."]) -> Int[Array, "..."]:
@@ -49,11 +61,76 @@ def _distance_to_partners(coordinates: Float[Array, "3 tiles places"], pairs: Ti
     return jax.lax.map(search, (query, partner)).reshape(-1, coordinates.shape[-1])[:count]
 
 
-def to_nearest(points: Float[Array, "tiles places 3"], pairs: TilePairs) -> Float[Array, "tiles places 3"]:
-    """The vector from each point to the nearest point of its tile's partners. The first of equals wins."""
-    coordinates = jax.lax.stop_gradient(jnp.moveaxis(points, -1, 0))
+def _nearest_in_pairs(coordinates: Float[Array, "3 tiles places"], pairs: TilePairs) -> Int[Array, "tiles places"]:
     # A minimum is much cheaper than its index, so the index is sought only in the tile that wins.
     best = jnp.argmin(_distance_to_partners(coordinates, pairs)[pairs.of_tile], axis=1)
     tile = pairs.partner[jnp.take_along_axis(pairs.of_tile, best, axis=1, mode="promise_in_bounds")]
     place = jnp.argmin(_squared_distance(coordinates[..., None], coordinates[:, tile]), axis=-1)
-    return points[tile, place] - points
+    return tile * coordinates.shape[-1] + place.astype(tile.dtype)
+
+
+def _morton_order(coordinates: Float[Array, "3 tiles places"], ranges: TileRanges) -> Int[Array, "tiles places"]:
+    """Deals each body's points to its tiles anew, so that those of a tile lie close together."""
+    bits = min(8, (31 - coordinates.shape[1].bit_length()) // 3)
+    # Every tile spans most of its body, so the first one gives the grid.
+    low, high = (extreme(coordinates, axis=-1)[:, ranges.body_start, None] for extreme in (jnp.min, jnp.max))
+    cell = (coordinates - low) / ((high - low).max(axis=0) + 1e-30) * 2**bits
+    cell = jnp.clip(cell.astype(jnp.int32), 0, 2**bits - 1)
+    spread = sum(((cell >> bit) & 1) << 3 * bit for bit in range(bits))
+    keys = (ranges.body_start[:, None] << 3 * bits) + jnp.sum(spread * jnp.array([1, 2, 4])[:, None, None], axis=0)
+    return jnp.argsort(keys.reshape(-1), dtype=jnp.int32).reshape(keys.shape)
+
+
+Found = tuple[Int[Array, "... places"], Int[Array, "... places"]]  # a squared distance, and the point that has it
+
+
+def _nearer(first: Found, second: Found) -> Found:
+    wins = (first[0] < second[0]) | ((first[0] == second[0]) & (first[1] < second[1]))
+    return jnp.where(wins, first[0], second[0]), jnp.where(wins, first[1], second[1])
+
+
+@jax.jit
+def _nearest_in_ranges(coordinates: Float[Array, "3 tiles places"], ranges: TileRanges) -> Int[Array, "tiles places"]:
+    """Searches only those pairs of tiles whose bounding boxes are near enough to matter."""
+    order = _morton_order(coordinates, ranges)
+    coordinates, tiles, none = coordinates.reshape(3, -1)[:, order], jnp.arange(len(order)), jnp.int32(order.size)
+
+    def search(query: Int[Array, " pairs"], partner: Int[Array, " pairs"]) -> Found:
+        distance = _squared_distance(coordinates[:, query, None, :], coordinates[:, partner, :, None])
+        candidates = distance, jnp.broadcast_to(order[partner, :, None], distance.shape)
+        farthest = jnp.array(jnp.iinfo(distance.dtype).max, distance.dtype)
+        # Distances are compared for equality below, so the compiler must not compute them twice.
+        return jax.lax.optimization_barrier(jax.lax.reduce(candidates, (farthest, none), _nearer, [1]))
+
+    partners = jnp.minimum(ranges.scene_start[:, None] + ranges.offsets, len(order) - 1)
+    is_other = ranges.body_start[partners] != ranges.body_start[:, None]
+    allowed = is_other & (ranges.offsets < ranges.scene_tiles[:, None])
+    low, high = coordinates.min(axis=-1), coordinates.max(axis=-1)
+    apart = _squared_distance((low + high)[..., None], (low + high)[:, partners])
+    # The tile with the nearest centre bounds every point's distance. No point in a box beyond that bound can win.
+    closest = jnp.argmin(jnp.where(allowed, apart, jnp.iinfo(apart.dtype).max), axis=1)
+    found = search(tiles, partners[tiles, closest])
+    gap = jnp.maximum(0, jnp.maximum(low[:, partners] - high[..., None], low[..., None] - high[:, partners]))
+    near = allowed & (_squared_distance(gap, jnp.zeros(3, gap.dtype)) - _ROUNDING <= found[0].max(axis=1)[:, None])
+
+    counted = jnp.cumsum(near.reshape(-1), dtype=jnp.int32)
+    at_once = min(search_blocking()[2], _PAIRS_PER_TILE * len(order))
+
+    def search_more(chunk: Array, found: Found) -> Found:
+        numbers = jnp.minimum(1 + chunk * at_once + jnp.arange(at_once), counted[-1])
+        query, offset = jnp.divmod(jnp.searchsorted(counted, numbers, method="scan_unrolled"), len(ranges.offsets))
+        distance, point = search(query, ranges.scene_start[query] + offset)
+        least = found[0].at[query].min(distance)
+        kept = jnp.where(least == found[0], found[1], none)
+        return least, kept.at[query].min(jnp.where(distance == least[query], point, none))
+
+    _, nearest = jax.lax.fori_loop(0, -(-counted[-1] // at_once), search_more, found)
+    return jnp.zeros(order.size, jnp.int32).at[order].set(nearest, unique_indices=True).reshape(order.shape)
+
+
+def to_nearest(points: Float[Array, "tiles places 3"], pairs: TilePairs | TileRanges) -> Float[Array, "tiles places 3"]:
+    """The vector from each point to the nearest point of its tile's partners. The first of equals wins."""
+    coordinates = jax.lax.stop_gradient(jnp.moveaxis(points, -1, 0))
+    if isinstance(pairs, TileRanges):
+        return points.reshape(-1, 3)[_nearest_in_ranges(coordinates, pairs)] - points
+    return points.reshape(-1, 3)[_nearest_in_pairs(coordinates, pairs)] - points

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from rigidformer_jax.backend import unrolls_reduction
-from rigidformer_jax.geometry.nearest import TilePairs
+from rigidformer_jax.backend import prunes_search, unrolls_reduction
+from rigidformer_jax.geometry.nearest import TilePairs, TileRanges
 from rigidformer_jax.networks.precision import widen
 from rigidformer_jax.scene.checks import ANCHORS
 from rigidformer_jax.world.capacity import TILE
@@ -31,7 +31,7 @@ class Tiles(NamedTuple):
     owner: Int[Array, " K"]
     rank: Int[Array, "K P"]  # of each place's point; past every count for a spare place
     alone: Bool[Array, " K"]  # whether the tile has no partners
-    pairs: TilePairs
+    pairs: TilePairs | TileRanges
 
     @property
     def are_bodies(self) -> bool:
@@ -100,7 +100,20 @@ def lay_tiles(placement: Placement, first: Int[np.ndarray, " bodies"]) -> tuple[
     }
     source = np.zeros((capacity.tiles, TILE), np.intp)
     source[tile] = np.where(real, rank, number[:, None]) + first[body, None]
-    return Tiles(**jax.tree.map(on_host, arrays), pairs=_pairs(placement, body, tile)), source
+    pairs = (_ranges if prunes_search(capacity.partners) else _pairs)(placement, body, tile)
+    return Tiles(**jax.tree.map(on_host, arrays), pairs=pairs), source
+
+
+def _ranges(placement: Placement, body: Int[np.ndarray, " real"], tile: Int[np.ndarray, " real"]) -> TileRanges:
+    sizes, capacity = placement.sizes, placement.capacity
+    body_start, scene = np.arange(capacity.tiles, dtype=np.int32), sizes.scene[body]
+    body_start[tile] = tile[starts(sizes.tiles)[body]]
+    return TileRanges(
+        body_start=on_host(body_start),
+        scene_start=on_host(filled(capacity.tiles, tile, tile[starts(sizes.scene_tiles)[scene]])),
+        scene_tiles=on_host(filled(capacity.tiles, tile, sizes.scene_tiles[scene])),
+        offsets=on_host(np.arange(min(capacity.tiles, capacity.partners + capacity.tiles_per_body), dtype=np.int32)),
+    )
 
 
 def _pairs(placement: Placement, body: Int[np.ndarray, " real"], tile: Int[np.ndarray, " real"]) -> TilePairs:
