@@ -5,12 +5,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from rigidformer_jax.backend import search_blocking
 
 _ROUNDING = 8  # units in the last place by which two ways to compute a squared distance may differ
-_PAIRS_PER_TILE = 32  # that a pruned search takes on at once. Most scenes need no more.
+_BUNDLE = 8  # partners of one tile that a pruned search takes together
+_BUNDLES_PER_TILE = 4  # in a chunk. Most scenes then need one or two chunks.
+
+Found = tuple[Int[Array, "... places"], Int[Array, "... places"]]  # a squared distance, and the point that has it
 
 
 class TilePairs(NamedTuple):
@@ -30,11 +33,14 @@ class TileRanges(NamedTuple):
     offsets: Int[Array, " most"]  # 0, 1, 2, ... for as many tiles as a scene may have
 
 
+def _bits(x: Float[Array, "*shape"]) -> Int[Array, "*shape"]:
+    """For a positive number, the integer with the same bits sorts the same way, and has a cheaper minimum."""
+    return x.view(f"int{8 * x.itemsize}")
+
+
 def _squared_distance(a: Float[Array, "3 ..."], b: Float[Array, "3 ..."]) -> Int[Array, "..."]:
-    """As the integer with the same bits, which sorts the same way and has a cheaper minimum."""
     # Subtracting first stays accurate far from the origin, where |a|^2 + |b|^2 - 2 a.b does not.
-    squared = (a[0] - b[0]) ** 2 + (a[1] - b[1]) ** 2 + (a[2] - b[2]) ** 2
-    return squared.view(f"int{8 * squared.itemsize}")
+    return _bits((a[0] - b[0]) ** 2 + (a[1] - b[1]) ** 2 + (a[2] - b[2]) ** 2)
 
 
 def _distance_to_partners(coordinates: Float[Array, "3 tiles places"], pairs: TilePairs) -> Int[Array, "pairs places"]:
@@ -70,7 +76,7 @@ def _nearest_in_pairs(coordinates: Float[Array, "3 tiles places"], pairs: TilePa
 
 
 def _morton_order(coordinates: Float[Array, "3 tiles places"], ranges: TileRanges) -> Int[Array, "tiles places"]:
-    """Deals each body's points to its tiles anew, so that those of a tile lie close together."""
+    """Assigns each body's points to its tiles anew, so that those of a tile lie close together."""
     bits = min(8, (31 - coordinates.shape[1].bit_length()) // 3)
     # Every tile spans most of its body, so the first one gives the grid.
     low, high = (extreme(coordinates, axis=-1)[:, ranges.body_start, None] for extreme in (jnp.min, jnp.max))
@@ -81,50 +87,65 @@ def _morton_order(coordinates: Float[Array, "3 tiles places"], ranges: TileRange
     return jnp.argsort(keys.reshape(-1), dtype=jnp.int32).reshape(keys.shape)
 
 
-Found = tuple[Int[Array, "... places"], Int[Array, "... places"]]  # a squared distance, and the point that has it
-
-
 def _nearer(first: Found, second: Found) -> Found:
     wins = (first[0] < second[0]) | ((first[0] == second[0]) & (first[1] < second[1]))
     return jnp.where(wins, first[0], second[0]), jnp.where(wins, first[1], second[1])
 
 
-@jax.jit
-def _nearest_in_ranges(coordinates: Float[Array, "3 tiles places"], ranges: TileRanges) -> Int[Array, "tiles places"]:
-    """Searches only those pairs of tiles whose bounding boxes are near enough to matter."""
-    order = _morton_order(coordinates, ranges)
-    coordinates, tiles, none = coordinates.reshape(3, -1)[:, order], jnp.arange(len(order)), jnp.int32(order.size)
+def _nearest_along(candidates: Found, axis: int) -> Found:
+    worst = tuple(jnp.array(jnp.iinfo(x.dtype).max, x.dtype) for x in candidates)
+    # Distances are later compared for equality, so the compiler must not compute them twice.
+    return jax.lax.optimization_barrier(jax.lax.reduce(candidates, worst, _nearer, [axis]))
 
-    def search(query: Int[Array, " pairs"], partner: Int[Array, " pairs"]) -> Found:
-        distance = _squared_distance(coordinates[:, query, None, :], coordinates[:, partner, :, None])
-        candidates = distance, jnp.broadcast_to(order[partner, :, None], distance.shape)
-        farthest = jnp.array(jnp.iinfo(distance.dtype).max, distance.dtype)
-        # Distances are compared for equality below, so the compiler must not compute them twice.
-        return jax.lax.optimization_barrier(jax.lax.reduce(candidates, (farthest, none), _nearer, [1]))
 
+def _search(coordinates: Array, order: Array, query: Int[Array, " n"], partners: Int[Array, "n partners"]) -> Found:
+    """For each point of a query, the nearest one of its partners. `order` says which point each place holds."""
+    # A GPU gives a short reduction to one thread, which is faster than sharing a long one.
+    theirs, points = (x.reshape(*x.shape[:-2], -1, 16, 1) for x in (coordinates[:, partners], order[partners]))
+    distance = _squared_distance(coordinates[:, query, None, None, :], theirs)
+    return _nearest_along(_nearest_along((distance, jnp.broadcast_to(points, distance.shape)), 2), 1)
+
+
+def _candidates(coordinates: Array, order: Array, ranges: TileRanges) -> Bool[Array, "tiles most"]:
+    """Searches the partner whose centre is nearest. Then only those whose bounding boxes are as near can matter."""
+    tiles = jnp.arange(len(order))
     partners = jnp.minimum(ranges.scene_start[:, None] + ranges.offsets, len(order) - 1)
     is_other = ranges.body_start[partners] != ranges.body_start[:, None]
     allowed = is_other & (ranges.offsets < ranges.scene_tiles[:, None])
     low, high = coordinates.min(axis=-1), coordinates.max(axis=-1)
     apart = _squared_distance((low + high)[..., None], (low + high)[:, partners])
-    # The tile with the nearest centre bounds every point's distance. No point in a box beyond that bound can win.
     closest = jnp.argmin(jnp.where(allowed, apart, jnp.iinfo(apart.dtype).max), axis=1)
-    found = search(tiles, partners[tiles, closest])
+    bound, _ = _search(coordinates, order, tiles, partners[tiles, closest, None])
     gap = jnp.maximum(0, jnp.maximum(low[:, partners] - high[..., None], low[..., None] - high[:, partners]))
-    near = allowed & (_squared_distance(gap, jnp.zeros(3, gap.dtype)) - _ROUNDING <= found[0].max(axis=1)[:, None])
+    least = _squared_distance(gap, jnp.zeros(3, gap.dtype)) - _ROUNDING
+    return allowed & (least <= bound.max(axis=1, keepdims=True))
 
-    counted = jnp.cumsum(near.reshape(-1), dtype=jnp.int32)
-    at_once = min(search_blocking()[2], _PAIRS_PER_TILE * len(order))
 
-    def search_more(chunk: Array, found: Found) -> Found:
-        numbers = jnp.minimum(1 + chunk * at_once + jnp.arange(at_once), counted[-1])
-        query, offset = jnp.divmod(jnp.searchsorted(counted, numbers, method="scan_unrolled"), len(ranges.offsets))
-        distance, point = search(query, ranges.scene_start[query] + offset)
-        least = found[0].at[query].min(distance)
-        kept = jnp.where(least == found[0], found[1], none)
-        return least, kept.at[query].min(jnp.where(distance == least[query], point, none))
+@jax.jit
+def _nearest_in_ranges(coordinates: Float[Array, "3 tiles places"], ranges: TileRanges) -> Int[Array, "tiles places"]:
+    """Lists each tile's candidates in bundles, and searches as many chunks of that list as there are."""
+    order = _morton_order(coordinates, ranges)
+    coordinates = coordinates.reshape(3, -1)[:, order]
+    near = _candidates(coordinates, order, ranges)
+    counted, counts = jnp.cumsum(near.reshape(-1)), near.sum(axis=1)
+    last, bundles = jnp.cumsum(counts), jnp.cumsum(-(-counts // _BUNDLE))
+    at_once = min(search_blocking()[2] // _BUNDLE, _BUNDLES_PER_TILE * len(order))
 
-    _, nearest = jax.lax.fori_loop(0, -(-counted[-1] // at_once), search_more, found)
+    def search_chunk(chunk: Array, found: Found) -> Found:
+        bundle = chunk * at_once + jnp.arange(at_once)
+        # Past the list's end, the query is past the last tile, and its result is dropped.
+        query = jnp.searchsorted(bundles, bundle, side="right", method="scan_unrolled")
+        # Bundles count back from a tile's last candidate. Its first one fills up the last bundle.
+        back = (bundles[query] - 1 - bundle)[:, None] * _BUNDLE + jnp.arange(_BUNDLE)
+        numbers = last[query, None] - jnp.minimum(back, counts[query, None] - 1)
+        offset = jnp.searchsorted(counted, numbers, method="scan_unrolled") % near.shape[1]
+        distance, point = _search(coordinates, order, query, ranges.scene_start[query, None] + offset)
+        least = found[0].at[query].min(distance, mode="drop")
+        kept = jnp.where(least == found[0], found[1], order.size)
+        return least, kept.at[query].min(jnp.where(distance == least[query], point, order.size), mode="drop")
+
+    nothing = _bits(jnp.full(order.shape, jnp.inf, coordinates.dtype)), jnp.zeros_like(order)
+    _, nearest = jax.lax.fori_loop(0, -(-bundles[-1] // at_once), search_chunk, nothing)
     return jnp.zeros(order.size, jnp.int32).at[order].set(nearest, unique_indices=True).reshape(order.shape)
 
 

@@ -54,7 +54,7 @@ def test_the_pruned_search_finds_what_brute_force_does_even_among_ties(most, bod
     body = np.repeat(np.arange(sum(bodies)), sizes.points)
     extent, centre = random.integers(1, 9, (sum(bodies), 3)), spacing * random.integers(3, size=(2, sum(bodies), 3))
     frames = (300 + centre[:, body] + random.integers(extent[body])).astype(np.float32)[:, source]
-    with mock.patch.object(nearest, "_PAIRS_PER_TILE", 1):
+    with mock.patch.object(nearest, "_BUNDLES_PER_TILE", 1):
         found = np.asarray(SEARCH(frames, laid.pairs))
 
     owner = np.where(laid.rank[:, 0] < sizes.points.max(), body[source[:, 0]], -1)
