@@ -6,25 +6,31 @@ from typing import Literal, get_args
 
 import jax
 import threadpoolctl
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import cache_dir
 
 Precision = Literal["highest", "high", "bfloat16"]
 KernelForm = Literal["plain", "split", "transposed"]
-CompilerOptions = dict[str, bool | str]
+CompilerOptions = dict[str, int | str]
 
 # Up to this many bodies, a step takes the time of reading the weights and not that of the arithmetic.
 _FEW_BODIES = 32
 _TRITON = "xla_gpu_enable_triton_gemm"  # a search for the fastest matrix multiplications, which doubles compile time
+# The compiler would join two multiplications by one kernel, and copy their rows to do so.
+_UNMERGED: CompilerOptions = {"xla_gpu_dot_merger_threshold_mb": 0}
 # Folding runs once, so a search for the fastest GPU kernels would cost a minute and gain nothing.
 FOLDING_OPTIONS = {_TRITON: False, "xla_gpu_autotune_level": 0}
 
 
 def keep_compiled_programs() -> None:
     """In the user's cache, for later processes, unless JAX has been told where to keep them."""
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "compiled"))
+        # JAX's default of a second would leave out the programs that fold weights and start a run.
+        if jax.config.values["jax_persistent_cache_min_compile_time_secs"] == 1:
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 def _on_gpu() -> bool:
@@ -35,7 +41,7 @@ def resolve(precision: str) -> Precision:
     """The precision that this machine uses when asked for `precision`."""
     if precision not in get_args(Precision):
         raise InputError(f"precision is {precision!r}, but it must be one of {', '.join(get_args(Precision))}.")
-    # Three bfloat16 passes only pay where there are matrix units.
+    # Several 16-bit passes only pay where there are matrix units.
     if precision == "high" and jax.default_backend() == "cpu":
         return "highest"
     return "highest" if any(map(_lacks_bfloat16, jax.devices())) else precision  # type: ignore[return-value]
@@ -51,29 +57,51 @@ def _lacks_bfloat16(device: jax.Device) -> bool:
 def kernel_form(precision: Precision, *, bodies: int) -> KernelForm:
     """How to store constant kernels for steps of this many bodies.
 
-    "split" makes the three passes of `high` one bfloat16 multiplication of triple depth. That is faster for many rows.
-    For few, the time goes into reading the kernel, which is then half as large again.
+    "split" makes the passes of `high` one float16 multiplication.
 
     "transposed" is for few rows on a CPU, whose library repacks the right factor in every multiplication. That should
     be the rows and not the kernel.
     """
-    if bodies > _FEW_BODIES:
-        return "split" if precision == "high" else "plain"
-    return "transposed" if precision == "highest" and jax.default_backend() == "cpu" else "plain"
+    if precision == "high":
+        return "split"
+    few = bodies <= _FEW_BODIES
+    return "transposed" if few and precision == "highest" and jax.default_backend() == "cpu" else "plain"
 
 
-def rollout_options(precision: Precision, *, bodies: int, tuned: bool) -> CompilerOptions:
+def rollout_options(precision: Precision, *, bodies: int, tuned: bool, solver: bool) -> CompilerOptions:
     if not _on_gpu():
         return {}
-    if bodies > _FEW_BODIES or not tuned:
-        return {_TRITON: tuned and precision == "high"}
+    if solver:
+        return {_TRITON: False}
+    options = dict(_UNMERGED)
+    if precision == "high":
+        # Split kernels are aligned already. That pass would copy their inputs and outputs to pad the rows as well.
+        options["xla_disable_hlo_passes"] = "cublas-pad-for-gemms"
+    if bodies > _FEW_BODIES:
+        # Only attention needs the search: without it, each of its three passes at `high` is a kernel of its own.
+        return options | {_TRITON: tuned and precision == "high", "xla_gpu_triton_gemm_any": False}
     # These kernels are too small to fill the card, so those that do not depend on each other run side by side.
-    return {_TRITON: precision != "highest", "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+    return options | {_TRITON: tuned and precision != "highest", "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 
 
 def update_options() -> CompilerOptions:
     # Without the first, the compiler picks kernels by timing them, and a continued run could round differently.
-    return {"xla_gpu_deterministic_ops": True, _TRITON: False} if _on_gpu() else {}
+    return {"xla_gpu_deterministic_ops": True, _TRITON: False} | _UNMERGED if _on_gpu() else {}
+
+
+def multiplies_alone(*, rows: int) -> bool:
+    """A large multiplication is fastest in cuBLAS, where it does not go if it is fused with what follows."""
+    return rows >= 768
+
+
+def sums_by_multiplying(entries: int) -> bool:
+    """A GPU adds up the rows of a large bfloat16 array faster by multiplying it with ones."""
+    return entries > 2**22 and _on_gpu()
+
+
+def row_major(x: jax.Array) -> jax.Array:
+    """Keeps a GPU's compiler from storing `x` in another order, which it would pay for with float32 copies."""
+    return with_layout_constraint(x, Layout(tuple(range(x.ndim)))) if _on_gpu() else x
 
 
 def unrolls_reduction(length: int) -> bool:
@@ -107,7 +135,7 @@ def keep_lapack_to_one_thread() -> None:
 
 def prunes_search(partners: int) -> bool:
     """Whether tiles with this many partners are faster to sort and bound than to search in full."""
-    return partners > (512 if _on_gpu() else 192)
+    return partners > (768 if _on_gpu() else 192)
 
 
 def search_blocking() -> tuple[int, int, int]:

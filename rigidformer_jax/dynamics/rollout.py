@@ -132,7 +132,7 @@ def _chunk(
 
 
 @functools.cache
-def _compiled_chunk(**options: bool | str) -> jax.stages.Wrapped:
+def _compiled_chunk(**options: int | str) -> jax.stages.Wrapped:
     return jax.jit(_chunk, static_argnums=5, compiler_options=options)
 
 
@@ -147,13 +147,14 @@ def run_chunks(
     controls: Control = NO_CONTROL,
 ) -> Path:
     world, state = jax.device_put((world, state))
-    chunk = _compiled_chunk(**rollout_options(precision, bodies=len(world.mass), tuned=tuned))
-    if state.excess is not None:  # With forces or without, a solver has one program.
+    solver = state.excess is not None
+    chunk = _compiled_chunk(**rollout_options(precision, bodies=len(world.mass), tuned=tuned, solver=solver))
+    if solver:  # With forces or without, a solver has one program.
         controls = Control(*(np.zeros((steps, len(world.mass), 3), np.float32) if x is None else x for x in controls))
     controls, chunks = jax.tree.map(lambda x: np.pad(x, [(0, -steps % CHUNK), (0, 0), (0, 0)]), controls), []
     for first in range(0, steps, CHUNK):
         own = jax.tree.map(lambda values: values[first : first + CHUNK], controls)  # noqa: B023
-        state, path = chunk(network, world, state, own, None if state.excess is None else steps - first, precision)
+        state, path = chunk(network, world, state, own, steps - first if solver else None, precision)
         chunks.append(jax.copy_to_host_async(path))
     return jax.tree.map(lambda *arrays: np.concatenate(arrays)[:steps], *chunks)
 

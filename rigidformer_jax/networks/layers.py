@@ -6,6 +6,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from rigidformer_jax.backend import row_major, sums_by_multiplying
 from rigidformer_jax.networks.network import HostRngs, Mode
 from rigidformer_jax.networks.precision import matmul, narrow, widen
 
@@ -29,6 +30,26 @@ def _spread(vector: Float[Array, "*stack width"], x: Array) -> Array:
     return vector.reshape(vector.shape[:-1] + (1,) * (x.ndim - vector.ndim) + vector.shape[-1:])
 
 
+def _plus_bias(y: Float[Array, "... out"], bias: Float[Array, "*stack out"]) -> Float[Array, "... out"]:
+    if y.dtype == jnp.bfloat16 and sums_by_multiplying(y.size):
+        return _plus_bias_of_many_rows(y, bias)
+    return y + _spread(bias, y)
+
+
+@jax.custom_jvp
+def _plus_bias_of_many_rows(y: Array, bias: Array) -> Array:
+    return y + _spread(bias, y)
+
+
+@_plus_bias_of_many_rows.defjvp
+def _plus_bias_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    # The barrier and the 8 columns keep the compiler from making the gradient a reduction again.
+    (y, bias), stack = primals, primals[1].shape[:-1]
+    ones = jax.lax.optimization_barrier(jnp.ones((*stack, y.size // bias.size, 8), y.dtype))
+    padded = jnp.pad(tangents[1][..., None, :], [(0, 0)] * len(stack) + [(0, 7), (0, 0)])
+    return _plus_bias_of_many_rows(y, bias), tangents[0] + (ones @ padded).reshape(y.shape)
+
+
 class Dense(nnx.Module):
     def __init__(self, kernel: Float[ArrayLike, "*stack in out"], bias: Float[ArrayLike, "*stack out"] | None) -> None:
         self.kernel: nnx.Param = nnx.Param(kernel)
@@ -47,11 +68,11 @@ class Dense(nnx.Module):
 
     def __call__(self, x: Float[Array, "... in"], mode: Mode) -> Float[Array, "... out"]:
         y = matmul(x, self.kernel.get_value(), mode.precision)
-        return y + _spread(self.offset, y).astype(y.dtype)
+        return y if self.bias is None else _plus_bias(y, self.offset.astype(y.dtype))
 
     def __getitem__(self, index: int) -> "Dense":
         """One layer of a stack."""
-        return type(self)(self.kernel.get_value()[index], self.offset[index])
+        return type(self)(self.kernel.get_value()[index], None if self.bias is None else self.offset[index])
 
     def then(self, other: "Dense", mode: Mode) -> "Dense":
         """One layer that does the work of this one and then `other`."""
@@ -80,11 +101,18 @@ class RMSNorm(nnx.Module):
         self.gain: nnx.Param = nnx.Param(np.ones((*stack, width), np.float32))
         self.eps = eps
 
-    def factor(self, x: Float[Array, "... width"]) -> Float[Array, "... 1"]:
-        return jax.lax.rsqrt(jnp.mean(widen(x) ** 2, axis=-1, keepdims=True) + self.eps)
+    def __call__(self, x: Float[Array, "... width"], squares: Array | None = None) -> Float[Array, "... width"]:
+        """`squares` is `sum_of_squares(x)`, where the caller has it."""
+        gain = self.gain.get_value()
+        if squares is None:
+            # A GPU's compiler tries every tiling of a norm, which takes several times longer for each further axis.
+            rows = x.reshape(*gain.shape[:-1], -1, x.shape[-1])
+            return self(rows, sum_of_squares(rows)).reshape(x.shape)
+        return widen(x) * jax.lax.rsqrt(squares / x.shape[-1] + self.eps)[..., None] * _spread(gain, x)
 
-    def __call__(self, x: Float[Array, "... width"], factor: Array | None = None) -> Float[Array, "... width"]:
-        return widen(x) * (self.factor(x) if factor is None else factor) * _spread(self.gain.get_value(), x)
+
+def sum_of_squares(x: Float[Array, "... width"]) -> Float[Array, "..."]:
+    return jnp.sum(widen(x) ** 2, axis=-1)
 
 
 class BatchNorm(nnx.Module):
@@ -97,7 +125,7 @@ class BatchNorm(nnx.Module):
         self.variance: nnx.BatchStat = nnx.BatchStat(np.ones(width, np.float32))
 
     def __call__(self, x: Float[Array, "T K P C"], real: Bool[Array, "K P"], mode: Mode) -> Float[Array, "T K P C"]:
-        x = widen(x)
+        x = widen(row_major(x))
         if mode.batch_statistics:
             count, mean, centred = centre(x, real, mode)
             variance = mode.sum_over_devices(jnp.sum(centred**2, axis=(1, 2))) / count
@@ -145,12 +173,20 @@ class Moments:
     """The mean and covariance of each time step's real points, on all devices."""
 
     def __init__(self, x: Float[Array, "T K P C"], real: Bool[Array, "K P"], mode: Mode) -> None:
-        self.count, self.mean, centred = centre(widen(x), real, mode)
-        centred = narrow(centred, mode.precision)
-        products = jnp.einsum(
-            "tkpi,tkpj->tij", centred, centred, precision="highest", preferred_element_type=self.mean.dtype
-        )
-        self.covariance = mode.sum_over_devices(products) / self.count
+        self.count, self.mean, centred = centre(widen(row_major(x)), real, mode)
+        self.covariance = mode.sum_over_devices(_gram(row_major(narrow(centred, mode.precision)))) / self.count
+
+
+@jax.custom_jvp
+def _gram(x: Float[Array, "T K P C"]) -> Float[Array, "T C C"]:
+    return jnp.einsum("tkpi,tkpj->tij", x, x, precision="highest", preferred_element_type=widen(x).dtype)
+
+
+@_gram.defjvp
+def _gram_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # The gradient is then one multiplication in the type of `x`, and not two in float32.
+    half = widen(jnp.einsum("tkpi,tkpj->tij", *tangents, *primals, precision="highest"))
+    return _gram(*primals), half + half.mT
 
 
 class Film(nnx.Module):

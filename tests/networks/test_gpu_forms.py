@@ -1,11 +1,15 @@
 """The forms that a GPU computes in give what the plain ones do. A CPU can run both."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from rigidformer_jax.geometry.quaternions import product, rotation_matrix
+from rigidformer_jax.networks import layers
 from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.precision import matmul, stored
 from rigidformer_jax.networks.rigidformer import attention
@@ -79,8 +83,39 @@ def test_attention(rows, masked, monkeypatch):
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
-def test_three_passes_are_a_hundred_times_closer_than_one():
-    x, kernel = normal(0, 4, 9, 271), normal(1, 4, 271, 16)
-    forms = {"high": "split", "bfloat16": "plain"}
-    errors = [np.abs(matmul(x, stored(kernel, p, form), p) - x @ kernel).max() for p, form in forms.items()]
-    assert errors[0] < errors[1] / 100
+def test_the_gradients_of_a_bias_and_of_moments_are_the_plain_ones(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    x, weights, bias = normal(0, 2, 3, 8, 5), normal(1, 2, 5, 5), normal(2, 2, 5)
+
+    def ours(x, bias):
+        return jnp.sum(weights * layers._gram(layers._plus_bias_of_many_rows(x, bias)))
+
+    def plain(x, bias):
+        rows = x.reshape(2, -1, 5) + bias[:, None]
+        return jnp.sum(weights * (rows.mT @ rows))
+
+    actual, expected = (jax.jit(jax.value_and_grad(f, (0, 1)))(x, bias) for f in (ours, plain))
+    chex.assert_trees_all_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@jax.jit
+def in_two_passes(x, kernels):
+    stack = stored(kernels, "high", "split")
+    assert jnp.bfloat16 in [x.dtype for x in jax.tree.leaves(stack)], "step would differentiate through it"
+    return matmul(x, stack, "high"), matmul(x[1], stack[1], "high")
+
+
+@given(inputs=st.floats(-2, 5), weights=st.floats(-20, 20), seed=st.integers(0, 10**6))
+def test_two_float16_passes_are_within_a_hundred_thousandth_at_any_scale(inputs, weights, seed):
+    x, kernels = np.float32(10**inputs) * normal(seed, 2, 9, 271), np.float32(10**weights) * normal(1, 2, 271, 64)
+    kernels[0] /= 1e6
+    exact, (stack, one) = x.astype(float) @ kernels, in_two_passes(x, kernels)
+    for actual, expected in zip((*stack, one), (*exact, exact[1]), strict=True):
+        assert np.linalg.norm(np.asarray(actual) - expected) < 1e-5 * np.linalg.norm(expected)
+
+
+def test_two_passes_keep_zeros_and_do_not_hide_an_overflow():
+    x, kernels = normal(0, 2, 9, 271), normal(1, 2, 271, 64)
+    x[1, 0, 0], kernels[0] = 2e6, 0
+    stack = np.asarray(in_two_passes(x, kernels)[0])
+    assert not stack[0].any() and not np.isfinite(stack[1, 0]).any() and np.isfinite(stack[1, 1:]).all()

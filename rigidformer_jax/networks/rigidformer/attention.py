@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
-from rigidformer_jax.backend import attends_elementwise
+from rigidformer_jax.backend import attends_elementwise, row_major
 from rigidformer_jax.geometry.arrays import matmul_f32
-from rigidformer_jax.networks.layers import Dense, RMSNorm, Stack
+from rigidformer_jax.networks.layers import Dense, RMSNorm, Stack, sum_of_squares
 from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.precision import einsum, narrow, widen
 from rigidformer_jax.networks.rigidformer.config import NetworkConfig
@@ -49,20 +49,18 @@ class _Attention(nnx.Module):
         self.out = Dense.new(config.token_width, config.token_width, rngs, stack)
 
     def _rotated(self, query: Array, key: Array, query_rope: Rope, key_rope: Rope, mode: Mode) -> tuple[Array, Array]:
-        # With the factors known first, the norm and the rotation are one pass, with no float32 copy between them.
-        query_factor, key_factor = jax.lax.optimization_barrier(
-            (self.query_norm.factor(query), self.key_norm.factor(key))
-        )
-        query, key = query_rope(self.query_norm(query, query_factor)), key_rope(self.key_norm(key, key_factor))
-        return narrow(query, mode.precision), narrow(key, mode.precision)
+        # With the sums known first, the norm and the rotation are one pass, with no float32 copy between them.
+        of_query, of_key = jax.lax.optimization_barrier((sum_of_squares(query), sum_of_squares(key)))
+        query, key = query_rope(self.query_norm(query, of_query)), key_rope(self.key_norm(key, of_key))
+        return row_major(narrow(query, mode.precision)), row_major(narrow(key, mode.precision))
 
     def _attend(
         self, projected: list[Array], query_rope: Rope, key_rope: Rope, mask: Bool[Array, "G q k"] | None, mode: Mode
     ) -> Float[Array, "... q D"]:
-        query, gate, key, value = (x.reshape(*x.shape[:-1], self.heads, -1) for x in projected)
-        query, key = self._rotated(query, key, query_rope, key_rope, mode)
-        gated = _mix_in_blocks(query, key, value, mask, mode) * nnx.sigmoid(gate)
-        return self.out(gated.reshape(projected[0].shape), mode)
+        query, gate, key, value = projected
+        query, key, value = (row_major(x.reshape(*x.shape[:-1], self.heads, -1)) for x in (query, key, value))
+        mixed = _mix_in_blocks(*self._rotated(query, key, query_rope, key_rope, mode), value, mask, mode)
+        return self.out(row_major(mixed).reshape(gate.shape) * nnx.sigmoid(gate), mode)
 
 
 class SelfAttention(_Attention):
@@ -122,20 +120,26 @@ def _mix(
     elementwise = attends_elementwise(keys=key.shape[-3], masked_scores=None if mask is None else mask.size)
     if elementwise and mask is None:
         return _mix_few_keys(query, key, value, mode)
+    # In this order the channels stay the last axis, which makes moving the heads cheap.
+    queries, keys, values = (x.swapaxes(-3, -2) for x in (query, key, value))
+    shape = (*queries.shape[:-1], keys.shape[-2])
     if elementwise:
-        queries, keys = (widen(x).swapaxes(-3, -2) for x in (query, key))
-        scores = jnp.sum(queries[..., :, None, :] * keys[..., None, :, :], axis=-1)
+        scores = jnp.sum(widen(queries)[..., :, None, :] * widen(keys)[..., None, :, :], axis=-1)
     else:
-        scores = widen(einsum("...qhd,...khd->...hqk", query, key, mode.precision))
+        # With more axes, a GPU's compiler spends half a minute on the tilings of the softmax.
+        queries, keys, values = (row_major(x.reshape(-1, *x.shape[-2:])) for x in (queries, keys, values))
+        scores = widen(einsum("bqd,bkd->bqk", queries, keys, mode.precision))
     scores = scores * query.shape[-1] ** -0.5
-    weights = mode.dropout(nnx.softmax(scores if mask is None else jnp.where(mask[:, None], scores, -jnp.inf)))
+    if mask is not None:
+        scores = jnp.where(jnp.broadcast_to(mask[:, None], shape).reshape(scores.shape), scores, -jnp.inf)
+    weights = mode.dropout(nnx.softmax(scores))
     if mode.attention is not None:
-        mode.attention.append(weights)
+        mode.attention.append(weights.reshape(shape))
     if elementwise:
-        terms = weights.swapaxes(-3, -2)[..., None] * widen(value).swapaxes(-3, -2)[..., None, :, :, :]
+        terms = weights.swapaxes(-3, -2)[..., None] * widen(values)[..., None, :, :, :]
         return narrow(terms.sum(axis=-2), mode.precision)
-    # In this order the channels stay the last axis, which makes moving the heads back cheap.
-    return einsum("...hqk,...hkd->...hqd", weights, value.swapaxes(-3, -2), mode.precision).swapaxes(-3, -2)
+    mixed = row_major(einsum("bqk,bkd->bqd", weights, values, mode.precision))
+    return mixed.reshape(*shape[:-1], -1).swapaxes(-3, -2)
 
 
 def _mix_few_keys(query: Array, key: Array, value: Array, mode: Mode) -> Array:

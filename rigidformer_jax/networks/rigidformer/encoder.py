@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
+from rigidformer_jax.backend import row_major
 from rigidformer_jax.networks.layers import BatchNorm, Dense, Film, Identity, Moments, modulate
 from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.precision import einsum, narrow
@@ -86,7 +87,7 @@ class Encoder(nnx.Module):
         masks, sizes = zip(*(subset(tiles, halvings) for halvings in range(1 + LEVELS)), strict=True)
         trunk = features
         for dense, norm in zip(self.trunk_dense, self.trunk_norm, strict=True):
-            trunk = nnx.silu(norm(dense(trunk, mode), masks[0], mode))
+            trunk = row_major(nnx.silu(norm(dense(trunk, mode), masks[0], mode)))
         subsets = [trunk[:, :, : mask.shape[1]] for mask in masks]
         moments = [Moments(*pair, mode) for pair in zip(subsets, masks, strict=True)] if mode.batch_statistics else None
         wide, *levels = self.wide.merged(mode, moments) if isinstance(self.wide, WideLayers) else self.wide
