@@ -1,4 +1,4 @@
-"""How long the commands take to give a first result, with an empty compilation cache and with a filled one."""
+"""How long the commands take to give a first result, with an empty cache and with a filled one."""
 
 import os
 import subprocess
@@ -16,7 +16,8 @@ from experiments.speed.turns import Result, Turn
 
 def _twice(command: list[str], output_flag: str, folder: Path, is_there: Callable[[Path], bool]) -> Result:
     """The seconds from the program's start until its output `is_there`."""
-    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled")}
+    environment = os.environ | {"RIGIDFORMER_CACHE": str(folder / "cache")}
+    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
     result = {}
     for name in ("first_seconds", "cached_seconds"):
         start = time.perf_counter()
