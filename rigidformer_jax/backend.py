@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import jax
 import threadpoolctl
@@ -13,7 +13,7 @@ from rigidformer_jax.files import cache_dir
 
 Precision = Literal["highest", "high", "bfloat16"]
 KernelForm = Literal["plain", "split", "transposed"]
-CompilerOptions = dict[str, int | str]
+CompilerOptions = dict[str, Any]
 
 # Up to this many bodies, a step takes the time of reading the weights and not that of the arithmetic.
 _FEW_BODIES = 32

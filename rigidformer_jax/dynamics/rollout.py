@@ -132,7 +132,7 @@ def _chunk(
 
 
 @functools.cache
-def _compiled_chunk(**options: int | str) -> jax.stages.Wrapped:
+def _compiled_chunk(**options: object) -> jax.stages.Wrapped:
     return jax.jit(_chunk, static_argnums=5, compiler_options=options)
 
 
