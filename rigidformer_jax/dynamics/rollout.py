@@ -160,7 +160,7 @@ def _chunk(
 
 
 @functools.cache
-def _compiled_chunk(**options: bool | str) -> jax.stages.Wrapped:
+def _compiled_chunk(**options: object) -> jax.stages.Wrapped:
     return jax.jit(_chunk, static_argnums=5, compiler_options=options)
 
 
@@ -179,7 +179,7 @@ def run_chunks(
     """Only a solver reads `steering`, and the steps that are `needed` of each body: all, by default."""
     world, state = jax.device_put((world, state))
     slots, is_solver = len(world.mass), state.excess is not None
-    chunk, chunks = _compiled_chunk(**rollout_options(precision, bodies=slots, tuned=tuned)), []
+    chunk, chunks = _compiled_chunk(**rollout_options(precision, bodies=slots, tuned=tuned, solver=is_solver)), []
     left = np.full((slots, 1), steps if needed is None else needed[:, None], np.int32)
     for first in range(0, steps, CHUNK):
         inputs: Any = NO_CONTROL, None
