@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from rigidformer_jax.data.dataset import Dataset
+from rigidformer_jax.data.scenes import cut
 from rigidformer_jax.data.views.observing import Observer
 from rigidformer_jax.dynamics.rollout import Diverged
 from rigidformer_jax.engines.recording import Recording
@@ -36,6 +37,7 @@ Values = Float[np.ndarray, "steps scenes"]
 Rows = list[Float[np.ndarray, " _steps"]]  # for each scene, up to its end
 Depths = dict[Recording, dict[int, float]]  # by scene and frame
 
+_HEADLINE_FRAME = 100
 _LOST = 1000.0, 180.0  # in % of a body's size, and in degrees
 # Training asks after every epoch. What is prepared for a dataset lives as long as the dataset does.
 _PREPARED: weakref.WeakKeyDictionary[Dataset, dict[tuple, Any]] = weakref.WeakKeyDictionary()
@@ -168,11 +170,18 @@ def selection_score(model: Model, dataset: Dataset, view: View = "full", complet
 def recording_errors(model: Model, dataset: Dataset, stride: int) -> Float[np.ndarray, "scenes 2"]:
     """Each recording's `TIME_MEANS`, as `evaluate` reports them for imported ones.
 
+    Other scenes start as the benchmark has them, and end at its headline frame, after which chaos hides any gain.
     From where a rollout diverges, each frame counts as `_LOST`.
     """
     prepared, solver = _PREPARED.setdefault(dataset, {}), protocol.is_solver(model)
     if (key := (stride, solver)) not in prepared:
-        (case,) = protocol.cases_of(dataset, [stride], protocol.earliest_warmup(model, dataset.recordings))
+        warmup = protocol.earliest_warmup(model, dataset.recordings)
+        if not protocol.is_imported(dataset):
+            warmup, frames = protocol.warmup_for(dataset, stride), max(_HEADLINE_FRAME, protocol.WARMUP * stride) + 1
+            dataset = dataclasses.replace(
+                dataset, recordings=tuple(cut(x, None, slice(frames)) for x in dataset.recordings)
+            )
+        (case,) = protocol.cases_of(dataset, [stride], warmup)
         prepared[key] = list(zip(case.parts, protocol.warmup_batches(dataset, case.parts, solver=solver), strict=True))
     found = []
     for case, batch in prepared[key]:

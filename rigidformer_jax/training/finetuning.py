@@ -19,6 +19,8 @@ from rigidformer_jax.world.packed import Scale
 _STEP = 0.07
 # The benchmark's bodies, which the learned networks know best.
 _SIZE, _MASS = 1.0, 1.5
+# With fewer recorded steps of a body than this, a correction that varies is learned more slowly.
+_ENOUGH_STEPS, _LEAST_SHARE = 30_000, 0.1
 
 
 class Plan(NamedTuple):
@@ -26,6 +28,7 @@ class Plan(NamedTuple):
     strides: tuple[int, ...]  # that the weights then take
     scale: Scale | None
     before: Mapping[str, float]  # the starting weights' `validation_errors`
+    share: float = 1.0  # as `Cautious` has it
 
 
 def natural_stride(tracks: Tracks) -> int:
@@ -43,7 +46,8 @@ def plan_for(model: Model, training: Sequence[Dataset], validation: Sequence[Dat
         return Plan(step, strides, scale, validation_errors(own, validation, step))
 
     if network.limits.solver:
-        return plan(wanted, model.strides, None)
+        share = np.clip(tracks.frames @ tracks.bodies / wanted / _ENOUGH_STEPS, _LEAST_SHARE, 1)
+        return plan(wanted, model.strides, None)._replace(share=float(share))
     model.check_timing(min(model.strides, default=1), model.frame_rate)
     nearest, scale = min(model.strides, key=lambda own: abs(math.log(own / wanted))), _scale_for(model, tracks, wanted)
     if model.frame_rate != tracks.frame_rate or stride not in (0, nearest):

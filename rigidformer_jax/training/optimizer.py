@@ -157,6 +157,16 @@ class Standard:
         return drawn
 
 
+@dataclasses.dataclass(frozen=True)
+class Cautious(Standard):
+    """For `hybrid` on few recordings, which fix a constant correction but would overfit one that varies."""
+
+    share: float  # of the learning rate, for all but the constant offsets
+
+    def scales(self, parameters: Tensors) -> dict[str, Float[np.ndarray, "..."]]:
+        return {name: np.array(self.share, np.float32) for name in parameters if not name.endswith(".offset")}
+
+
 class Scaled(Standard):
     """For the paper's network, whose inputs and outputs are in raw units: it reads steps of 1e-2 beside distances of 1,
     and writes accelerations of 1e-4. These scales bring all to about 1, and the network starts in free fall.

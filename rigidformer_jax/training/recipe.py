@@ -31,7 +31,7 @@ from rigidformer_jax.networks.model import NETWORKS, VIEWS, Model, network_class
 from rigidformer_jax.networks.network import Network
 from rigidformer_jax.networks.rigidformer.network import RigidFormer
 from rigidformer_jax.scene.environment import FRAME_RATE
-from rigidformer_jax.training.optimizer import AdamWRecipe, MuonRecipe, Optimizer, Scaled, Standard
+from rigidformer_jax.training.optimizer import AdamWRecipe, Cautious, MuonRecipe, Optimizer, Scaled, Standard
 from rigidformer_jax.training.rollouts import RolloutTrainer, rollout_losses
 from rigidformer_jax.training.run_folder import DEFAULTS
 from rigidformer_jax.training.run_writer import RunSettings
@@ -271,8 +271,14 @@ def check_warmup(config: ConfigDict, *, updates_per_epoch: int) -> None:
 
 
 def make_trainer(
-    config: ConfigDict, *, updates_per_epoch: int, frame_rate: float = FRAME_RATE, scale: Scale | None = None
+    config: ConfigDict,
+    *,
+    updates_per_epoch: int,
+    frame_rate: float = FRAME_RATE,
+    scale: Scale | None = None,
+    share: float = 1,
 ) -> Trainer:
+    """`scale` and `share` are those of a fine-tuning `Plan`."""
     (kind, network_config), training = _network(config), config.training
     own_rate = frame_rate * scale.stride / scale.length**0.5 if scale else frame_rate
     if issubclass(kind, Compact) and not math.isclose(own_rate, FRAME_RATE):
@@ -285,12 +291,15 @@ def make_trainer(
     length = {"epochs": training.epochs, "updates_per_epoch": updates_per_epoch}
     settings = _section(config, "optimizer.factory") | length
     own = _custom_function(config, "loss")
+    parametrisation = (
+        functools.partial(Cautious, share=share) if share < 1 else chosen("parametrisation", config.parametrisation)
+    )
     return trainer(
         kind=kind,
         network_config=network_config,
         losses=CustomLoss(own, tuple(config.windows.strides), frame_rate) if own else chosen("loss", config.loss),
         optimizer=_optimizer_type(flat(config))(**settings, custom=_custom_function(config, "optimizer.factory")),
-        parametrisation=chosen("parametrisation", config.parametrisation)(kind.blank(network_config), own_rate),
+        parametrisation=parametrisation(kind.blank(network_config), own_rate),
         teacher_forcing=training.teacher_forcing,
         freeze_statistics=training.freeze_statistics,
         ema_decay=training.ema_decay,

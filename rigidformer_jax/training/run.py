@@ -109,8 +109,8 @@ def train(
             if is_primary():
                 folder.begin(description, source, config_file)
             return Outcome(done)
-        frame_rate = training[0].frame_rate
-        trainer = make_trainer(config, updates_per_epoch=per_epoch, frame_rate=frame_rate, scale=scale_in(description))
+        frame_rate, planned = training[0].frame_rate, {"scale": scale_in(description), "share": plan.get("share", 1)}
+        trainer = make_trainer(config, updates_per_epoch=per_epoch, frame_rate=frame_rate, **planned)
         devices = Devices(trainer)
 
         completes = issubclass(trainer.kind, Completion)
@@ -212,7 +212,8 @@ def _start_from(initial: Model, config: ConfigDict, training: list[Dataset], val
             plan = plan_for(
                 dataclasses.replace(initial, precision="highest"), training, validation, config.windows.stride
             )
-        start["finetuning"], scale = {"stride": plan.stride, "strides": plan.strides, "before": plan.before}, plan.scale
+        start["finetuning"] = plan._asdict()
+        scale = start["finetuning"].pop("scale")
     return start | ({"scale": dataclasses.asdict(scale)} if scale else {})
 
 
