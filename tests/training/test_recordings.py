@@ -220,6 +220,14 @@ def test_a_batch_of_rollouts_has_its_recordings_motion_forces_and_world(seed, st
         assert batch.windows.velocities[slot, 0, 0] == pytest.approx(2 * x * RATE / first, rel=1e-3)
 
 
+def test_no_window_for_a_fit_starts_from_a_velocity_across_an_impact():
+    sampler = RolloutSampler(
+        Tracks([in_memory(bounce(0.1))]), RolloutSettings(4, 1, 0), batch_size=1, seed=0, solver=True
+    )
+    (windows,), lands = sampler.covering(1, most=100), np.sqrt(2 * 0.1 / G) * RATE
+    assert set(range(1, 40)) - set(windows.start + 1) == {int(lands), int(lands) + 1}
+
+
 def test_windows_start_alike_from_backward_differences_and_from_instant_velocities():
     time = np.arange(-1, 10) / RATE
     flight, instant = arrays(time, 1 + time - G * time**2 / 2), [1, 0, 1] - time[1:, None, None] * [0, 0, G]

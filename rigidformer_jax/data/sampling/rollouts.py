@@ -5,16 +5,19 @@ import dataclasses
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
+from scipy.ndimage import maximum_filter1d
 
 from rigidformer_jax.data.sampling.packing import PackedWindows, Packer
 from rigidformer_jax.data.sampling.tracks import Tracks, Windows
 from rigidformer_jax.data.scenes import is_kinematic, start_frames
+from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.scene.environment import Control
 from rigidformer_jax.world.capacity import Capacity
 from rigidformer_jax.world.layout import Placement, on_host
 from rigidformer_jax.world.packed import PackedState, PackedWorld
+from rigidformer_jax.world.segments import starts
 
 # An epoch predicts each recorded step about so often. Few recordings are soon overfitted, and many need no more time.
 _PASSES, _UPDATES_PER_EPOCH = 5, (25, 50)
@@ -79,12 +82,29 @@ class RolloutSampler:
 
     def covering(self, spacing: int, *, most: int) -> list[Windows]:
         """For each environment, windows that begin `spacing` steps apart. Of over `most`, those that move far stay."""
+        tracks = self._tracks
+        is_clear, first_frame = np.concatenate([*map(self._is_clear, tracks.recordings)]), starts(tracks.frames)
         on_grid = [(group.first - group.first[0]) % (spacing * self._stride) == 0 for group in self._groups]
-        weight = np.concatenate([group.weight * own for group, own in zip(self._groups, on_grid, strict=True)])
+        weight = np.concatenate(
+            [
+                group.weight * own * is_clear[first_frame[group.scene] + group.first]
+                for group, own in zip(self._groups, on_grid, strict=True)
+            ]
+        )
+        if not weight.any():
+            raise InputError("the recordings are too short: every window would begin at an impact.")
         random, count = np.random.default_rng(self._seed), min(most, int(np.count_nonzero(weight)))
         chosen = np.isin(np.arange(len(weight)), random.choice(len(weight), count, False, weight / weight.sum()))
         groups = zip(self._groups, np.split(chosen, np.cumsum([len(own) for own in on_grid])[:-1]), strict=True)
         return [self.at(group.scene[own], group.first[own]) for group, own in groups if own.any()]
+
+    def _is_clear(self, recording: Recording) -> Bool[np.ndarray, " frames"]:
+        """False where a velocity would be estimated across an impact."""
+        if recording.velocities is not None:
+            return np.ones(recording.num_frames, bool)
+        jolt = np.linalg.norm(np.diff(recording.positions, 2, axis=0), axis=-1).max(axis=1) * recording.frame_rate**2
+        is_impact = np.pad(jolt > max(3 * np.linalg.norm(recording.gravity), 5 * np.median(jolt)), 1)
+        return ~maximum_filter1d(is_impact, 2 * self._stride - 1)
 
     def at(self, scene: Int[np.ndarray, " windows"], first: Int[np.ndarray, " windows"]) -> Windows:
         """`first` is the frame of the first state."""
