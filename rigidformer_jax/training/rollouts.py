@@ -18,7 +18,7 @@ from rigidformer_jax.world.packed import PackedState, PackedWorld
 
 # Errors are in % of a body's size, and in degrees. Under this one, the loss is their square.
 _SMOOTHING = 0.3
-# The most that the loss may depend on one body's state, in units of a steady drift's. See `_limited`.
+# The most that the loss may depend on one body's state, over how much it would if the body only drifted.
 _STEEPEST = 1.5
 
 

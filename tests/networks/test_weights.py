@@ -39,7 +39,8 @@ def test_a_file_gives_back_the_weights_and_what_they_were_trained_for(path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda tensors, about: about.update(format_version=2), "format version 2 is newer"),
+        (lambda tensors, about: about.update(format_version=3), "format version 3 is newer"),
+        (lambda tensors, about: about.update(scale={"length": 0}), "must have positive factors"),
         (lambda tensors, about: about.clear(), "not weights of rigidformer-jax"),
         (lambda tensors, about: about["model"].update(kind="other"), "model.kind is 'other'"),
         (lambda tensors, about: about.update(view="half"), "its view is 'half'"),

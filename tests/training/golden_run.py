@@ -37,9 +37,14 @@ def windows_of(scenes, capacity=None):
 
 def stepped(acceleration, world, states):
     """The steps from all states but the last, of a network that predicts these accelerations."""
-    return advance(
-        lambda *_: integrate(world, states.at(slice(-1)), acceleration), world, None, states.at(slice(-1)), Mode()
-    )
+
+    class Given:
+        scale = None
+
+        def __call__(self, world, context, state, mode):
+            return integrate(world, state, acceleration)
+
+    return advance(Given(), world, None, states.at(slice(-1)), Mode())
 
 
 def shards(count):

@@ -132,7 +132,7 @@ def test_the_best_checkpoint_stays_until_a_better_one_of_its_update_is_written(t
 
     def note(score, weights):
         writer = RunWriter(run, RunSettings(1, 1, 1, 1), updates=0)
-        writer.log_validation(3, score, weights, weights)
+        writer.log_validation(3, {"score": score}, weights, weights)
         writer.close()
 
     note(0.5, tree(1))
