@@ -21,6 +21,9 @@ from tests import golden
 
 GOLDEN = golden.arrays("train_small")
 TERMS = ("position_free", "position_rigid", "acceleration_free", "acceleration_rigid", "loss")
+# For one body and step, this ReLU's input is -4e-7, among others of about 1. The author's is off there. Rounding, which
+# differs by processor and by the number of devices, can turn it on, and that moves the encoder's gradients by 5e-3.
+_ON_THE_KINK, _NUDGE = ("encoder.pooled_hidden.bias", 64), 1e-5
 
 
 def trainer():
@@ -57,7 +60,8 @@ def shards(count):
 def run(trainer):
     """The losses and norms of three updates, the first gradient, and the state after them."""
     devices = Devices(trainer)
-    state, batch = devices.start(to_ours(golden.recipe_state("small"), golden.CONFIGS["small"])), shards(devices.count)
+    weights = to_ours(golden.recipe_state("small"), golden.CONFIGS["small"])
+    state, batch = devices.start(_nudged(weights, -_NUDGE)), shards(devices.count)
     update = compile_update(devices.lower(batch[0]))
     windows = devices.shard([batch[index] for index in devices.local])
     metrics = []
@@ -66,7 +70,19 @@ def run(trainer):
         metrics.append(devices.read(report).metrics)
         if len(metrics) == 1:
             first_gradient = _gradient_in(jax.device_get(devices.local_copy(state.optimizer)), metrics[0])
-    return metrics, first_gradient, jax.device_get(devices.local_copy(state))
+    state = jax.device_get(devices.local_copy(state))
+    return (
+        metrics,
+        first_gradient,
+        state._replace(weights=_nudged(state.weights, _NUDGE), ema=_nudged(state.ema, _NUDGE)),
+    )
+
+
+def _nudged(weights, change):
+    name, unit = _ON_THE_KINK
+    bias = np.array(weights[name])
+    bias[unit] += change
+    return weights | {name: bias}
 
 
 def _gradient_in(optimizer, metrics):
