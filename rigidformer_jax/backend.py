@@ -133,6 +133,11 @@ def keep_lapack_to_one_thread() -> None:
     blas.select(filepath=[own["filepath"] for own in blas.info() if "numpy" not in own["filepath"]]).limit(limits=1)
 
 
+def clouds_at_once() -> int:
+    """A GPU needs this many point clouds to be busy, and a CPU is fastest on what stays in its cache."""
+    return 4 if jax.default_backend() == "cpu" else 512
+
+
 def prunes_search(partners: int) -> bool:
     """Whether tiles with this many partners are faster to sort and bound than to search in full."""
     return partners > (768 if _on_gpu() else 192)

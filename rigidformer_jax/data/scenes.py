@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 
 from rigidformer_jax.engines.recording import BODY_DETAILS, LOADS, PROPERTIES, TRACKS, Recording
 from rigidformer_jax.geometry.mesh import Mesh
@@ -62,7 +62,7 @@ def recorded_scenes(
         bodies,
         forms,
         velocities,
-        kinematic=is_kinematic(recording),
+        kinematic=recording.is_kinematic,
         centres_of_mass=recording.centres_of_mass,
         inertia=recording.inertia,
     )
@@ -79,16 +79,12 @@ def start_frames(recordings: Sequence[Recording]) -> int:
     return 2 - all(each.velocities is not None and each.angular_velocities is not None for each in recordings)
 
 
-def is_kinematic(recording: Recording) -> Bool[np.ndarray, " bodies"]:
-    return np.zeros(recording.num_bodies, bool) if recording.kinematic is None else recording.kinematic
-
-
 def recorded_drive(recording: Recording, scene: Scene, steps: int) -> Drive:
     """The recording's forces and kinematic paths, over `steps` from the last frame of one of its scenes."""
     first, stride = scene.num_frames - 1, scene.stride
     tracks: Any = recording.controls(stride)
     controls = Control._make(None if x is None or not x.any() else x[first : first + steps] for x in tracks)
-    if not (steered := is_kinematic(recording)).any():
+    if not (steered := recording.is_kinematic).any():
         return Drive(steps, controls)
     frames = slice(first * stride, (first + steps) * stride + 1, stride)
     quaternions = recording.quaternions[frames]

@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.data.importing.readers import read_recording
-from rigidformer_jax.data.scenes import cut, is_kinematic
+from rigidformer_jax.data.scenes import cut
 from rigidformer_jax.engines.movi import MATERIALS, BodySpec
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError
@@ -57,7 +57,7 @@ def thrown_anew(scene: DemoScene, seed: int) -> DemoScene:
     """The first frame of the same bodies, thrown at each other on a scale that suits the largest."""
     radius = max(np.linalg.norm(shape.vertices, axis=-1).max() for shape in body_meshes(scene.recording, scene.meshes))
     recording = scene.recording
-    if kinematic := ", ".join(map(str, np.flatnonzero(is_kinematic(recording)))):
+    if kinematic := ", ".join(map(str, np.flatnonzero(recording.is_kinematic))):
         raise InputError(f"{scene.about}: kinematic bodies cannot be thrown. Leave out {kinematic}, with --objects.")
     throw = _throw(_rng(seed), recording.num_bodies, scale=radius / _RADIUS)
     throw["positions"][..., 2] += recording.floor.height

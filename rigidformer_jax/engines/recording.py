@@ -1,7 +1,7 @@
 """One scene's poses over time: what an engine produces and a dataset stores."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float, Float32, Float64
 
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.geometry.quaternions import rotation_matrix
+from rigidformer_jax.geometry.solid import solid_of_mesh
 from rigidformer_jax.physics.flight import mean_velocities, velocity_after
 from rigidformer_jax.scene.checks import Properties
 from rigidformer_jax.scene.environment import FLOOR, GRAVITY, Control, Floor
@@ -99,12 +100,22 @@ class Recording:
         return {key: value for key in DETAILS if (value := getattr(self, key)) is not None}
 
     @property
+    def is_kinematic(self) -> Bool[np.ndarray, " bodies"]:
+        return np.zeros(self.num_bodies, bool) if self.kinematic is None else self.kinematic
+
+    @property
     def is_driven(self) -> Bool[np.ndarray, " bodies"]:
         """The bodies that more than gravity and contacts move: kinematic ones, and those with forces or torques."""
-        driven = np.zeros(self.num_bodies, bool) if self.kinematic is None else self.kinematic
+        driven = self.is_kinematic
         for track in (self.forces, self.torques):
             driven = driven if track is None else driven | track.any(axis=(0, 2))
         return driven
+
+    def centres(self, meshes: Mapping[str, Mesh]) -> Float[np.ndarray, "bodies 3"]:
+        """The centres of mass in the bodies' own frames: those that it states, or else those of uniform density."""
+        uniform = self.size[:, None] * [solid_of_mesh(meshes[shape]).centre for shape in self.shape]
+        stated = self.centres_of_mass
+        return uniform if stated is None else np.where(np.isnan(stated), uniform, stated)
 
     def controls(self, stride: int = 1) -> Control:
         """The mean force and torque over each step of `stride` frames from frame 0: [steps, bodies, 3], or None."""

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from rigidformer_jax.data.dataset import Dataset
-from rigidformer_jax.data.scenes import cut, is_kinematic, recorded_drive, recorded_scenes, start_frames
+from rigidformer_jax.data.scenes import cut, recorded_drive, recorded_scenes, start_frames
 from rigidformer_jax.data.views.observing import NOTHING_SEEN, Observation, Observer, completed
 from rigidformer_jax.dynamics.rollout import check_path, run_scenes
 from rigidformer_jax.dynamics.step import check_starts, read_batch
@@ -65,7 +65,7 @@ class EvalCase:
         """As a camera sees it at the last given frame. Bodies that it misses are left out, and so are empty scenes."""
         observations = observer.at_frame(self.recordings, (self.warmup - 1) * self.stride)
         seen = [
-            pair for pair in zip(self.recordings, observations, strict=True) if not is_kinematic(pair[1].scene).all()
+            pair for pair in zip(self.recordings, observations, strict=True) if not pair[1].scene.is_kinematic.all()
         ]
         if not seen:
             raise InputError(f"no body is observed at stride {self.stride}. {NOTHING_SEEN}")
@@ -109,7 +109,7 @@ class EvalCase:
     @functools.cached_property
     def is_kinematic(self) -> Bool[np.ndarray, " bodies"]:
         """Those that follow their recorded path, and are not scored."""
-        return np.concatenate([is_kinematic(recording) for recording in self.recordings])
+        return np.concatenate([recording.is_kinematic for recording in self.recordings])
 
     @property
     def scored_frames(self) -> list[int]:
@@ -201,7 +201,7 @@ def cases_of(dataset: Dataset, strides: Sequence[int], earliest: int | None = No
             f"that a prediction at stride {min(strides)} needs."
         )
     for recording in dataset.recordings:
-        if is_kinematic(recording).all():
+        if recording.is_kinematic.all():
             raise InputError(f"{dataset.title}: all bodies of {recording.name} are kinematic, so none can be scored.")
     return [case for case in cases if case.recordings]
 
@@ -254,7 +254,7 @@ def _observed_scenes(case: EvalCase, *, solver: bool) -> Iterator[Scene]:
                 Body(xyz, shape, xyz[0], np.arange(len(shape)), positions, rotations, properties, solid_of(shape))
             )
         environment = recording.frame_rate, recording.gravity, as_told(recording, solver=solver).floor
-        yield _ObservedScene(with_details(bodies, kinematic=is_kinematic(recording)), case.stride, *environment)
+        yield _ObservedScene(with_details(bodies, kinematic=recording.is_kinematic), case.stride, *environment)
 
 
 def view_for(model: Model | None, view: View | None) -> View:

@@ -31,12 +31,10 @@ def relative_errors(
 def sizes_and_centres(
     recording: Recording, meshes: Mapping[str, Mesh]
 ) -> tuple[Float[np.ndarray, " bodies"], Float[np.ndarray, "bodies 3"]]:
-    """Each body's longest side, and its centre of mass: the recording's, or else that of uniform density."""
-    solids = [solid_of_mesh(meshes[shape]) for shape in recording.shape]
-    centres = recording.size[:, None] * np.array([solid.centre for solid in solids])
-    if (stated := recording.centres_of_mass) is not None:
-        centres = np.where(np.isnan(stated), centres, stated)
-    return recording.size * np.array([solid.sides[-1] for solid in solids]), centres
+    """Each body's longest side, and its centre of mass."""
+    return recording.size * [solid_of_mesh(meshes[shape]).sides[-1] for shape in recording.shape], recording.centres(
+        meshes
+    )
 
 
 def angle_between(first: Float[np.ndarray, "*batch 4"], second: Float[np.ndarray, "*batch 4"]) -> np.ndarray:

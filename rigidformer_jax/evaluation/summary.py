@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from rigidformer_jax.data.dataset import Dataset
-from rigidformer_jax.data.scenes import is_kinematic
 from rigidformer_jax.engines.recording import Environment, Recording
 from rigidformer_jax.evaluation.curves import curve_of, or_none
 from rigidformer_jax.evaluation.formats import FORMAT_VERSION, PREFIXES, SCORE_KEYS, TIME_MEANS, Cell, Cells, Summary
@@ -126,7 +125,7 @@ def caveats(
             )
     if model is not None and not is_solver(model):
         yield from _untold(dataset.recordings)
-    if kinematic := sum(int(is_kinematic(recording).sum()) for recording in dataset.recordings):
+    if kinematic := sum(int(recording.is_kinematic.sum()) for recording in dataset.recordings):
         yield f"{kinematic} kinematic bodies follow their recorded paths, and are not scored."
     if clouds := sorted(dataset.meshes.keys() - shapes.keys()):
         yield f"Penetration is not measured for bodies without faces: {', '.join(clouds)}."

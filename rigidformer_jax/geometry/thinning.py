@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from rigidformer_jax.backend import clouds_at_once
 from rigidformer_jax.geometry.camera import MOST_CANDIDATES, MOST_POINTS
 
 
@@ -30,8 +31,7 @@ def padded_batches(
     clouds: Sequence[Float[np.ndarray, "n 3"]], length: int
 ) -> Iterator[tuple[list[int], Float[np.ndarray, "B length 3"], Bool[np.ndarray, "B length"]]]:
     """Batches of one shape, with clouds of similar length together: their indices, points and masks."""
-    # A GPU needs this many to be busy, and a CPU is fastest on what stays in its cache.
-    rows = 4 if jax.default_backend() == "cpu" else 512
+    rows = clouds_at_once()
     by_length = np.argsort([len(cloud) for cloud in clouds], kind="stable").tolist()
     for first in range(0, len(clouds), rows):
         indices = by_length[first : first + rows]

@@ -89,7 +89,7 @@ def make_body(
     check_finite(points, "its path", "frame", "point")
     check_shape(points[0])
     points = np.array(points, dtype=np.float64 if points.dtype == np.float64 else np.float32)
-    centres, rotations, misfit = _fit(points[0], points)
+    centres, rotations, misfit = fit_frames(points[0], points)
     tolerance = min(_NOISE, 0.5 * float(np.linalg.norm(points[0] - centres[0], axis=-1).max()))
     if misfit.max() > tolerance:
         frame = int(np.argmax(misfit > tolerance))
@@ -102,7 +102,7 @@ def make_body(
         reference = first
     else:
         check_finite(reference, "its reference", "point")
-        reference_misfit = _fit(points[0], reference[None])[2][0]
+        reference_misfit = fit_frames(points[0], reference[None])[2][0]
         if reference_misfit > tolerance:
             raise _not_rigid("its reference and frame 0", reference_misfit)
 
@@ -140,7 +140,7 @@ def point_order(points: Float[np.ndarray, "points 3"], count: int | None = None)
     return order
 
 
-def _fit(
+def fit_frames(
     source: Float[np.ndarray, "points 3"], frames: Float[np.ndarray, "frames points 3"]
 ) -> tuple[Float[np.ndarray, "frames 3"], Float[np.ndarray, "frames 3 3"], Float[np.ndarray, " frames"]]:
     """Each frame's centroid, its best rotation from `source`, and how far its worst point is from that fit."""

@@ -15,7 +15,6 @@ from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.data.sampling.rollouts import RolloutPacker, Rollouts, RolloutSampler, RolloutSettings
 from rigidformer_jax.data.sampling.solver_packing import ColliderPacker
 from rigidformer_jax.data.sampling.tracks import Tracks, Windows
-from rigidformer_jax.data.scenes import is_kinematic
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.networks.hybrid.network import Hybrid, HybridConfig
 from rigidformer_jax.networks.network import Mode
@@ -114,7 +113,7 @@ def identify(
     stride = natural_stride(tracks)
     packer = ColliderPacker(tracks, stride)
     stated = np.column_stack([tracks.friction, tracks.restitution, tracks.mass, packer.moments])[first]
-    free = np.flatnonzero(~np.concatenate([is_kinematic(each) for each in tracks.recordings])[first])
+    free = np.flatnonzero(~np.concatenate([each.is_kinematic for each in tracks.recordings])[first])
     is_forced = any(np.any(each.forces) or np.any(each.torques) for each in tracks.recordings)
     reference = int(free[0]) if "mass" in fit and len(free) > 1 and not is_forced else None
     parameters = _parameters(fit, stated, free, reference)
@@ -158,7 +157,7 @@ def _distinct_bodies(tracks: Tracks) -> tuple[list[str], Int[np.ndarray, " disti
         seen: collections.Counter[tuple] = collections.Counter()
         for index, shape in enumerate(recording.shape):
             inertia = b"" if recording.inertia is None else recording.inertia[index].tobytes()
-            key = shape, recording.size[index], *recording.properties[index], inertia, is_kinematic(recording)[index]
+            key = shape, recording.size[index], *recording.properties[index], inertia, recording.is_kinematic[index]
             seen[key] += 1
             keys.append((*key, seen[key]))
     numbers = {key: index for index, key in enumerate(dict.fromkeys(keys))}

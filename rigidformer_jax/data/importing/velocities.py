@@ -11,7 +11,6 @@ from rigidformer_jax.engines.recording import VELOCITIES, Recording
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.geometry.mesh import Mesh
 from rigidformer_jax.geometry.quaternions import rotate
-from rigidformer_jax.geometry.solid import solid_of_mesh
 from rigidformer_jax.physics.flight import instant_velocities, mean_velocities
 
 Track = Float[np.ndarray, "frames 3"]
@@ -29,7 +28,7 @@ def check_velocities(recording: Recording, meshes: Mapping[str, Mesh]) -> None:
     if recording.velocities is None and recording.angular_velocities is None:
         return
     rate, quaternions = recording.frame_rate, recording.quaternions
-    arms = rotate(_centres(recording, meshes), quaternions)
+    arms = rotate(recording.centres(meshes), quaternions)
     linear, angular = mean_velocities(recording.positions + arms, quaternions, 1 / rate)
     # A body can hop this far between two frames, which the velocities at the frames do not show.
     hop = np.linalg.norm(recording.gravity) / rate**2 / 2
@@ -63,7 +62,7 @@ def with_both_velocities(recording: Recording, meshes: Mapping[str, Mesh]) -> Re
     """If it states only linear or only angular velocities, the others come from its poses."""
     if (recording.velocities is None) == (recording.angular_velocities is None):
         return recording
-    centres = recording.positions + rotate(_centres(recording, meshes), recording.quaternions)
+    centres = recording.positions + rotate(recording.centres(meshes), recording.quaternions)
     # The inertia would only turn the spin by what half a frame of tumbling does.
     round_bodies = np.broadcast_to(np.eye(3), (recording.num_bodies, 3, 3))
     gravity = np.outer(~recording.is_driven, recording.gravity)
@@ -71,12 +70,6 @@ def with_both_velocities(recording: Recording, meshes: Mapping[str, Mesh]) -> Re
     estimates: dict[str, Any] = {key: track.astype(np.float32) for key, track in zip(VELOCITIES, both, strict=True)}
     estimates.update(recording.details)
     return dataclasses.replace(recording, **estimates)
-
-
-def _centres(recording: Recording, meshes: Mapping[str, Mesh]) -> Float[np.ndarray, "bodies 3"]:
-    uniform = recording.size[:, None] * [solid_of_mesh(meshes[shape]).centre for shape in recording.shape]
-    stated = recording.centres_of_mass
-    return uniform if stated is None else np.where(np.isnan(stated), uniform, stated)
 
 
 def _readings(given: Track, quaternions: Float[np.ndarray, "frames 4"], rate: float) -> dict[str, Track]:

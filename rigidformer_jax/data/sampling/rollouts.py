@@ -10,7 +10,7 @@ from scipy.ndimage import maximum_filter1d
 
 from rigidformer_jax.data.sampling.packing import PackedWindows, Packer
 from rigidformer_jax.data.sampling.tracks import Tracks, Windows
-from rigidformer_jax.data.scenes import is_kinematic, start_frames
+from rigidformer_jax.data.scenes import start_frames
 from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.scene.environment import Control
@@ -50,7 +50,7 @@ class RolloutSampler:
         groups = collections.defaultdict(list)
         for scene, recording in enumerate(tracks.recordings):
             first = np.arange(lead, recording.num_frames - settings.stride)
-            if len(first) and not is_kinematic(recording).all():
+            if len(first) and not recording.is_kinematic.all():
                 way = self._way(scene)
                 weight = way[np.minimum(first + self.steps * settings.stride, len(way) - 1)] - way[first] + 1e-6
                 weight = (1 - settings.start_share) * weight + settings.start_share * weight.sum() * (first == lead)
@@ -68,7 +68,7 @@ class RolloutSampler:
         length = tracks.length[tracks.first_body[scene] :][: recording.num_bodies]
         moved = np.linalg.norm(np.diff(recording.positions, axis=0), axis=-1) / length
         turned = 2 * np.arccos(np.minimum(abs((recording.quaternions[1:] * recording.quaternions[:-1]).sum(-1)), 1))
-        return np.cumsum(np.pad((moved + turned)[:, ~is_kinematic(recording)].mean(axis=1, dtype=float), (1, 0)))
+        return np.cumsum(np.pad((moved + turned)[:, ~recording.is_kinematic].mean(axis=1, dtype=float), (1, 0)))
 
     def draw(self, update: int) -> Windows:
         random, sums = np.random.default_rng([self._seed, 1, update]), np.array([each[-1] for each in self._totals])
@@ -137,7 +137,7 @@ class RolloutPacker(Packer):
     def __init__(self, packer: Packer) -> None:
         super().__init__(tracks := packer.tracks)
         self._packer, self.sizes = packer, packer.sizes
-        self._free = ~np.concatenate([is_kinematic(recording) for recording in tracks.recordings])
+        self._free = ~np.concatenate([recording.is_kinematic for recording in tracks.recordings])
         self._loads = [self._summed(name) for name in Control._fields]
 
     def _summed(self, name: str) -> Float[np.ndarray, "poses 3"] | None:

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 from numpy.typing import ArrayLike
-from scipy.spatial.transform import Rotation
 
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.geometry.camera import FEWEST_POINTS, candidates
@@ -18,6 +17,7 @@ from rigidformer_jax.networks.completion.network import Completion, ViewFrames
 from rigidformer_jax.networks.model import Model
 from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.weights import load_weights
+from rigidformer_jax.scene.body import fit_frames
 from rigidformer_jax.scene.checks import as_array, check_finite, is_collinear, shaped
 from rigidformer_jax.scene.environment import FLOOR, Floor
 
@@ -131,9 +131,8 @@ def complete(
 
 def _carried(points: Float[np.ndarray, "m 3"], path: Float[np.ndarray, "T n 3"]) -> Float[np.ndarray, "T m 3"]:
     """Points of the last frame in every frame, by the rigid fit of the path."""
-    centres = path.mean(axis=1, keepdims=True, dtype=np.float64)
-    fits = (Rotation.align_vectors(arms, path[-1] - centres[-1])[0] for arms in path - centres)
-    return np.stack([rotation.apply(points - centres[-1]) for rotation in fits]) + centres
+    centres, rotations, _ = fit_frames(path[-1], path)
+    return (points - centres[-1]) @ rotations.mT + centres[:, None]
 
 
 def _checked(points: object, eye: Float[np.ndarray, "3"], floor: Floor | None) -> Float[np.ndarray, "... n 3"]:
