@@ -122,6 +122,11 @@ def contact_batches() -> tuple[int, int]:
     return (32768, 32768) if _on_gpu() else (32, 32)
 
 
+def slots_per_core() -> int | None:
+    """The most bodies of different scenes that one core of a CPU solves together. A GPU takes all at once."""
+    return 128 if jax.default_backend() == "cpu" else None
+
+
 @functools.cache
 def keep_lapack_to_one_thread() -> None:
     """On a CPU, JAX factorises with SciPy's OpenBLAS, which from 200 rows on uses threads that spin as they wait.

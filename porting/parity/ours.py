@@ -14,7 +14,8 @@ from porting.parity.ties import Choices
 from porting.stages import GivenWindows, padded_points, teacher_forced
 from rigidformer_jax import presets
 from rigidformer_jax.dynamics.advance import Step
-from rigidformer_jax.dynamics.rollout import by_scene, run_chunks
+from rigidformer_jax.dynamics.chunks import run_chunks
+from rigidformer_jax.dynamics.rollout import by_scene
 from rigidformer_jax.dynamics.trajectory import Trajectory
 from rigidformer_jax.networks.model import Flat, fold, settings_of
 from rigidformer_jax.networks.network import Mode, Prediction

@@ -1,36 +1,29 @@
 """Rolls out users' scenes: checks them, shards them over compiled programs, and gathers the result."""
 
 import collections
-import functools
 import itertools
 import numbers
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
 from numpy.typing import ArrayLike
 
-from rigidformer_jax.backend import Precision, resolve, rollout_options
-from rigidformer_jax.dynamics.advance import unroll
+from rigidformer_jax.backend import resolve
+from rigidformer_jax.dynamics.chunks import PackedDrive, run_chunks, run_solver, solver_capacity
 from rigidformer_jax.dynamics.step import check_starts, read_batch
 from rigidformer_jax.dynamics.trajectory import Path, Trajectory
 from rigidformer_jax.errors import InputError, naming
-from rigidformer_jax.networks.model import Flat, Model
+from rigidformer_jax.networks.model import Model
 from rigidformer_jax.physics.system import cause_of
 from rigidformer_jax.scene.batch import Batch
 from rigidformer_jax.scene.checks import MAX_ARRAY_BYTES, MAX_FRAMES, as_array, check_finite, check_limit, shaped
 from rigidformer_jax.scene.environment import NO_CONTROL, Control, Drive
 from rigidformer_jax.scene.scene import Scene
-from rigidformer_jax.world.capacity import Sizes
+from rigidformer_jax.world.capacity import Sizes, shared_capacity
 from rigidformer_jax.world.layout import Placement
-from rigidformer_jax.world.packed import PackedState, PackedWorld, pack, sizes_of
+from rigidformer_jax.world.packed import pack, sizes_of
 from rigidformer_jax.world.segments import starts
 
-# Rollouts of every length run one compiled scan of this many steps, as often as they need.
-CHUNK = 16
 # What one program takes on, which keeps its memory to a few GB. A larger scene runs alone.
 _MOST_TILES = 8192
 _MOST_PAIRS = 2**21
@@ -96,26 +89,34 @@ def run_scenes(model: Model, scenes: Sequence[Scene], frames: slice, drives: Seq
 
 
 def _run(model: Model, scenes: Sequence[Scene], frames: slice, drives: Sequence[Drive]) -> Iterator[Path]:
-    world, state, placement = pack(scenes, model.network.shapes_type, frames)
+    shapes, solver, precision = model.network.shapes_type, model.network.limits.solver, resolve(model.precision)
+    capacity = solver_capacity(shared_capacity(sizes_of(scenes, paired=False))) if solver else None
+    world, state, placement = pack(scenes, shapes, frames, capacity)
     network, steps = model.folded(bodies=placement.num_slots), max(drive.steps for drive in drives)
+    if solver:
+        path = run_solver(network, world, state, _in_slots(drives, placement), precision=precision)
+    else:
+        path = run_chunks(network, world, state, steps=steps, precision=precision, tuned=model.network.tuned)
+    return by_scene(path, placement)
 
-    def in_slots(by_scene: Sequence[np.ndarray | None], spare: float = 0) -> np.ndarray | None:
-        placed = None
+
+def _in_slots(drives: Sequence[Drive], placement: Placement) -> PackedDrive:
+    steps = [drive.steps for drive in drives]
+
+    def placed(by_scene: Sequence[np.ndarray | None], spare: float = 0) -> np.ndarray | None:
+        joined = None
         for values, slots in zip(by_scene, _slots(placement), strict=True):
             if values is not None:
-                if placed is None:
-                    placed = np.full((steps, placement.num_slots, *values.shape[2:]), spare, np.float32)
-                placed[: len(values), slots] = values
-        return placed
+                if joined is None:
+                    joined = np.full((max(steps), placement.num_slots, *values.shape[2:]), spare, np.float32)
+                joined[: len(values), slots] = values
+        return joined
 
-    options: dict[str, Any] = {
-        "precision": resolve(model.precision),
-        "tuned": model.network.tuned,
-        "controls": Control._make(map(in_slots, zip(*(drive.controls for drive in drives), strict=True))),
-        "steering": in_slots([drive.steering for drive in drives], np.nan),
-        "needed": placement.in_slots(np.repeat([drive.steps for drive in drives], placement.sizes.bodies)),
-    }
-    return by_scene(run_chunks(network, world, state, steps=steps, **options), placement)
+    return PackedDrive(
+        Control._make(map(placed, zip(*(drive.controls for drive in drives), strict=True))),
+        placed([drive.steering for drive in drives], np.nan),
+        np.asarray(placement.in_slots(np.repeat(steps, placement.sizes.bodies)[:, None]), np.int32),
+    )
 
 
 def check_path(path: Path, given: int, name: str) -> None:
@@ -141,61 +142,6 @@ def _checked_controls(controls: Control, batch: Batch, steps: set[int]) -> Contr
             check_finite(values, name, "step", "body")
         checked.append(values)
     return Control(*checked)
-
-
-def _chunk(
-    network: Flat,
-    world: PackedWorld,
-    state: PackedState,
-    inputs: tuple[Control, Float[Array, "steps O 2 3"] | None],
-    needed: Int[Array, "O 1"] | None,
-    precision: Precision,
-) -> tuple[PackedState, Path]:
-    options: dict[str, Any] = {"controls": inputs[0], "steering": inputs[1], "needed": needed}
-    state, steps = unroll(network.unflatten(), world, state, steps=CHUNK, precision=precision, **options)
-    arrays: list[Any] = [steps.state.centres, steps.state.quaternions, steps.prediction.acceleration]
-    if state.excess is not None:
-        arrays += [jnp.stack([steps.state.velocities, steps.state.angular_velocities], axis=2), steps.state.excess]
-    return state, Path(*arrays)
-
-
-@functools.cache
-def _compiled_chunk(**options: object) -> jax.stages.Wrapped:
-    return jax.jit(_chunk, static_argnums=5, compiler_options=options)
-
-
-def run_chunks(
-    network: Flat,
-    world: PackedWorld,
-    state: PackedState,
-    *,
-    steps: int,
-    precision: Precision,
-    tuned: bool = False,
-    controls: Control = NO_CONTROL,
-    steering: Float[np.ndarray, "steps O 2 3"] | None = None,
-    needed: Float[np.ndarray, " O"] | None = None,
-) -> Path:
-    """Only a solver reads `steering`, and the steps that are `needed` of each body: all, by default."""
-    world, state = jax.device_put((world, state))
-    slots, is_solver = len(world.mass), state.excess is not None
-    chunk, chunks = _compiled_chunk(**rollout_options(precision, bodies=slots, tuned=tuned, solver=is_solver)), []
-    left = np.full((slots, 1), steps if needed is None else needed[:, None], np.int32)
-    for first in range(0, steps, CHUNK):
-        inputs: Any = NO_CONTROL, None
-        if is_solver:  # With forces and steering or without, it has one program.
-            forces = Control._make(_in_chunk(values, first, (slots, 3), 0) for values in controls)
-            inputs = forces, _in_chunk(steering, first, (slots, 2, 3), np.nan)
-        state, path = chunk(network, world, state, inputs, left - first if is_solver else None, precision)
-        chunks.append(jax.copy_to_host_async(path))
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays)[:steps], *chunks)
-
-
-def _in_chunk(values: Any, first: int, shape: tuple[int, ...], spare: float) -> Float[np.ndarray, "steps O ..."]:
-    placed = np.full((CHUNK, *shape), spare, np.float32)
-    if values is not None:
-        placed[: len(values) - first] = values[first : first + CHUNK]
-    return placed
 
 
 def by_scene(path: Path, placement: Placement) -> Iterator[Path]:

@@ -9,7 +9,7 @@ from scipy.spatial.transform import Rotation
 import rigidformer_jax as rf
 from porting.stages import GivenWindows
 from rigidformer_jax.dynamics import rollout as rollout_module
-from rigidformer_jax.dynamics.rollout import CHUNK, _compiled_chunk
+from rigidformer_jax.dynamics.chunks import CHUNK, _compiled_chunk
 from rigidformer_jax.networks.rigidformer.points import point_inputs
 from rigidformer_jax.scene.batch import as_batch
 from tests import golden

@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import trimesh
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
@@ -14,6 +16,9 @@ from scipy.spatial.transform import Rotation
 import rigidformer_jax as rf
 from rigidformer_jax.cli.main import main
 from rigidformer_jax.geometry.primitives import BOX_CORNERS
+from rigidformer_jax.networks.hybrid.colliders import Colliders
+from rigidformer_jax.world.capacity import shared_capacity
+from rigidformer_jax.world.packed import pack, sizes_of
 from tests.scenes import MATERIAL
 
 CUBE, BALL = rf.Box((1, 1, 1)), rf.Sphere(0.5)
@@ -75,15 +80,42 @@ def test_neither_the_order_of_bodies_nor_the_unit_of_length_matters(seed, order,
     np.testing.assert_allclose(other / unit, plain[:, order], atol=1e-3)
 
 
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(seed=SEEDS)
 def test_a_scene_moves_in_a_batch_as_it_does_alone(seed):
     scenes = [crash(seed), crash(seed + 1, (2, 0, 1), frame_rate=100), crash(seed + 2, unit=0.5, gravity=10)]
-    batch = rf.rollout(hybrid(), [*scenes, crash(seed + 3, gravity=(1, 0, -3), floor=None)], 13)
-    for index, scene in enumerate(batch.batch.scenes):
-        np.testing.assert_allclose(
-            batch["positions"][index, :, : len(scene.bodies)], run(scene, 13)["positions"], atol=1e-3
+    scenes += [crash(seed + 3, gravity=(1, 0, -3), floor=None), *(crash(seed + more) for more in range(4, 8))]
+    forces = [np.random.default_rng(seed).normal(size=(18, len(scene.bodies), 3)) for scene in scenes]
+    with mock.patch("rigidformer_jax.dynamics.chunks.slots_per_core", lambda: 1):  # two shards, and one scene apart
+        batch = rf.rollout(hybrid(), scenes, 19, controls=rf.Control(np.concatenate(forces, axis=1)))
+    for positions, scene, own in zip(batch["positions"], scenes, forces, strict=True):
+        alone = run(scene, 19, controls=rf.Control(own))["positions"]
+        np.testing.assert_allclose(positions[:, : len(scene.bodies)], alone, atol=1e-3)
+
+
+@given(st.lists(st.lists(st.integers(1, 3), min_size=1, max_size=9), min_size=1, max_size=40))
+def test_the_shards_of_a_batch_have_one_size_and_each_body_keeps_its_parts(parts):
+    scenes = [row_of(tuple(counts)) for counts in parts]
+    capacity = shared_capacity(sizes_of(scenes, paired=False))
+    whole = pack(scenes, Colliders, capacity=capacity)[0].shapes
+    shards = whole.split(capacity.groups, scenes=capacity.scenes_per_group)
+    assert len({str(jax.tree.map(np.shape, shard)) for shard in shards}) == 1
+    for slot, scene in enumerate(whole.scene):
+        index, own = divmod(slot, capacity.slots)
+        shard = shards[index]
+        np.testing.assert_equal(
+            shard.parts.centre[shard.parts.body == own], whole.parts.centre[whole.parts.body == slot]
         )
+        assert (shard.scene[own] < 0) == (scene < 0) and shard.scene[own] < capacity.slots
+        assert scene < 0 or (shard.scene == shard.scene[own]).sum() == (whole.scene == scene).sum()
+
+
+@functools.cache
+def row_of(parts):
+    """Bodies that are each so many separate boxes."""
+    boxes = [trimesh.creation.box().apply_translation([0, 2 * place, 0]) for place in range(3)]
+    shapes = [trimesh.util.concatenate(boxes[:count]) for count in parts]
+    return scene_of(shapes, [[2 * place, 0, 1] for place in range(len(parts))]).exact
 
 
 def test_a_glancing_ball_leaves_along_the_line_of_the_centres_and_a_near_miss_goes_on():

@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -73,17 +72,13 @@ class ColliderPacker(Packer):
         tracked, bodies, placement = self._tracked(windows, capacity)
         counts, slots, scenes = self._counts[bodies], placement.num_slots, placement.layout.stride.size
         source = filled(slots, placement.slot, self._slot[bodies])
-        by_body = {name: getattr(self._all, name)[source] for name in Colliders.by_body}
         part = np.repeat(starts(self._counts)[bodies], counts) + counting(counts)
-        places = np.arange(len(part))
-        parts = jax.tree.map(lambda x: x[filled(capacity.tiles, places, part)], self._all.parts)
-        parts = parts._replace(body=filled(capacity.tiles, places, np.repeat(placement.slot, counts), -1))
+        colliders = self._all.taken(source, part, np.repeat(placement.slot, counts), capacity.tiles)
         lone = scenes * bool(self.tracks.bodies.max() == 1)
         budget = budget_for(scenes, self.tracks.bodies, self._counts, capacity.tiles, width=lone)
-        colliders = self._all.replace(
-            **by_body | {"free": by_body["free"] & (placement.layout.scene.ravel() >= 0)},
+        colliders = colliders.replace(
+            free=colliders.free & placement.layout.real,
             scene=on_host(filled(slots, placement.slot, placement.sizes.scene, -1)),
-            parts=parts,
             budget=budget._replace(substeps=self._substeps),
         )
         recording = self.tracks.recordings[windows.scene.max(initial=0)]

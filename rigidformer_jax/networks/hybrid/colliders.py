@@ -47,7 +47,6 @@ class Colliders(Shapes):
     budget: Budget = struct.field(pytree_node=False)
 
     paired = False
-    by_body = ("free", "moments", "axes", "size", "reach", "anchor_points")  # whatever the scene
 
     @classmethod
     def of(cls, scenes: Sequence[Scene], placement: Placement) -> Self:
@@ -58,7 +57,7 @@ class Colliders(Shapes):
         anchors = np.array([body.shape[body.order[:ANCHORS]] for body in bodies]) - centres[:, None]
 
         counts = np.array([len(form.parts) for form in forms])
-        room = slots if counts.max() == 1 else round_up(max(32, slots, int(counts.sum())), 2)
+        room = _room(slots, counts, int(counts.sum()))
         first, sizes = starts(placement.sizes.bodies), placement.sizes
         pieces = [part for form in forms for part in form.parts]
         parts, hulls = tables(pieces, np.repeat(slot, counts), centres.repeat(counts, axis=0), room)
@@ -77,6 +76,34 @@ class Colliders(Shapes):
 
     def anchors(self) -> Float[Array, "O 4 3"]:
         return self.anchor_points
+
+    def split(self, count: int, *, scenes: int) -> list[Self]:
+        """Equal runs of slots, which hold up to `scenes` whole scenes each. All have the same static sizes."""
+        if count == 1:
+            return [self]
+        scene, body, slots = np.asarray(self.scene), np.asarray(self.parts.body), len(self.scene) // count
+        counts, lengths = (np.unique(each[each >= 0], return_counts=True)[1] for each in (body, scene))
+        room = _room(slots, counts, int(np.bincount(body[body >= 0] // slots).max()))
+        budget, shards = budget_for(scenes, lengths, counts, room), []
+        for first in range(0, len(scene), slots):
+            own, part = np.arange(first, first + slots), np.flatnonzero(body // slots == first // slots)
+            shard = self.taken(own, part, body[part] - first, room)
+            shards.append(shard.replace(scene=on_host(np.maximum(scene[own] - first, -1)), budget=budget))
+        return shards
+
+    def taken(
+        self, slots: Int[np.ndarray, " O"], parts: Int[np.ndarray, " n"], owners: Int[np.ndarray, " n"], room: int
+    ) -> Self:
+        """These bodies and parts, with `room` for parts. The caller sets `scene` and `budget`."""
+        places = np.arange(len(parts))
+        own = Parts._make(values[filled(room, places, parts)] for values in self.parts)
+        by_body = ("free", "moments", "axes", "size", "reach", "anchor_points")
+        bodies = {name: getattr(self, name)[slots] for name in by_body}
+        return self.replace(**bodies, parts=own._replace(body=on_host(filled(room, places, owners, -1))))
+
+
+def _room(slots: int, counts: Int[np.ndarray, " bodies"], parts: int) -> int:
+    return slots if counts.max() == 1 else round_up(max(32, slots, parts), 2)
 
 
 class Part(NamedTuple):

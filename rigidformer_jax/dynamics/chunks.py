@@ -1,0 +1,123 @@
+"""Runs a packed world for any number of steps, as repeats of one compiled scan, on a device or on a CPU's cores."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import loky
+import numpy as np
+from jaxtyping import Float, Int
+
+from rigidformer_jax.backend import Precision, rollout_options, slots_per_core
+from rigidformer_jax.dynamics.advance import unroll
+from rigidformer_jax.dynamics.trajectory import Path
+from rigidformer_jax.networks.hybrid.colliders import Colliders
+from rigidformer_jax.networks.model import Flat
+from rigidformer_jax.scene.checks import Properties
+from rigidformer_jax.scene.environment import NO_CONTROL, Control
+from rigidformer_jax.world.capacity import Capacity
+from rigidformer_jax.world.layout import Layout
+from rigidformer_jax.world.packed import PackedState, PackedWorld
+
+CHUNK = 16  # steps
+
+
+class PackedDrive(NamedTuple):
+    """The `Drive` of each body slot. Only a solver reads one."""
+
+    controls: Control = NO_CONTROL
+    steering: Float[np.ndarray, "steps O 2 3"] | None = None
+    needed: Int[np.ndarray, "O 1"] | None = None  # of the steps
+
+    def chunk(self, first: int, slots: slice) -> "PackedDrive":
+        """It leaves nothing out, so that one program serves with forces and steering or without."""
+        assert self.needed is not None
+        needed = self.needed[slots] - first
+
+        def whole(values: Any, shape: tuple[int, ...], spare: float) -> np.ndarray:
+            placed = np.full((CHUNK, len(needed), *shape), spare, np.float32)
+            if values is not None:
+                placed[: len(values) - first] = values[first : first + CHUNK, slots]
+            return placed
+
+        controls = Control._make(whole(values, (3,), 0) for values in self.controls)
+        return PackedDrive(controls, whole(self.steering, (2, 3), np.nan), needed)
+
+
+def _chunk(
+    network: Flat, world: PackedWorld, state: PackedState, drive: PackedDrive, precision: Precision
+) -> tuple[PackedState, Path]:
+    state, steps = unroll(network.unflatten(), world, state, steps=CHUNK, precision=precision, **drive._asdict())
+    arrays: list[Any] = [steps.state.centres, steps.state.quaternions, steps.prediction.acceleration]
+    if state.excess is not None:
+        arrays += [jnp.stack([steps.state.velocities, steps.state.angular_velocities], axis=2), steps.state.excess]
+    return state, Path(*arrays)
+
+
+@functools.cache
+def _compiled_chunk(**options: object) -> jax.stages.Wrapped:
+    return jax.jit(_chunk, static_argnums=4, compiler_options=options)
+
+
+def run_chunks(
+    network: Flat, world: PackedWorld, state: PackedState, *, steps: int, precision: Precision, tuned: bool = False
+) -> Path:
+    """For a learned network."""
+    chunk, paths = _compiled_chunk(**rollout_options(precision, bodies=len(world.mass), tuned=tuned, solver=False)), []
+    world, state = jax.device_put((world, state))
+    for _ in range(0, steps, CHUNK):
+        state, path = chunk(network, world, state, PackedDrive(), precision)
+        paths.append(jax.copy_to_host_async(path))
+    return _joined(paths, axis=0).cut(steps=slice(steps))
+
+
+def solver_capacity(capacity: Capacity) -> Capacity:
+    """With as many groups as `run_solver` can divide evenly."""
+    each = _groups_per_shard(capacity.groups, capacity.slots)
+    return capacity._replace(groups=-(-capacity.groups // each) * each)
+
+
+def _groups_per_shard(groups: int, slots: int) -> int:
+    """It does not depend on the cores or on how many scenes there are, so all large batches share a program."""
+    most = slots_per_core()
+    return groups if most is None else min(groups, 1 << (max(1, most // slots).bit_length() - 1))
+
+
+def run_solver(
+    network: Flat, world: PackedWorld, state: PackedState, drive: PackedDrive, *, precision: Precision
+) -> Path:
+    """A solver's kernels are too small to be shared among a CPU's cores, so each core takes scenes of its own."""
+    assert drive.needed is not None
+    (groups, slots), steps = world.layout.scene.shape, int(drive.needed.max())
+    each = _groups_per_shard(groups, slots)
+    spans = [slice(first * slots, (first + each) * slots) for first in range(0, groups, each)]
+    chunk = _compiled_chunk(**rollout_options(precision, bodies=each * slots, tuned=False, solver=True))
+    shards = zip(spans, world.shapes.split(len(spans), scenes=each * world.layout.stride.shape[1]), strict=True)
+    worlds = jax.device_put([_part_of(world, span, shapes) for span, shapes in shards])
+    states = jax.device_put([jax.tree.map(lambda values, span=span: values[:, span], state) for span in spans])
+    in_float64 = jax.config.values["jax_enable_x64"]
+
+    def advance(first: int, index: int) -> Path:
+        with jax.enable_x64(in_float64):  # A thread does not inherit its caller's settings.
+            inputs = worlds[index], states[index], drive.chunk(first, spans[index])
+            states[index], path = chunk(network, *inputs, precision)
+        # Waiting keeps each core to one shard at a time.
+        return jax.copy_to_host_async(path) if len(spans) == 1 else jax.device_get(path)
+
+    with ThreadPoolExecutor(loky.cpu_count()) as threads:
+        over: Callable = map if len(spans) == 1 else threads.map
+        chunks = [list(over(functools.partial(advance, first), range(len(spans)))) for first in range(0, steps, CHUNK)]
+    return _joined([_joined(paths, axis=1) for paths in chunks], axis=0).cut(steps=slice(steps))
+
+
+def _part_of(world: PackedWorld, slots: slice, shapes: Colliders) -> PackedWorld[Colliders]:
+    groups = slice(*(end // world.layout.scene.shape[1] for end in (slots.start, slots.stop)))
+    own = {name: getattr(world, name)[slots] for name in (*Properties._fields, "centres_of_mass")}
+    return world._replace(layout=Layout._make(values[groups] for values in world.layout), shapes=shapes, **own)
+
+
+def _joined(paths: list[Path], axis: int) -> Path:
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays, axis), *paths)
