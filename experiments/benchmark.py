@@ -6,19 +6,16 @@
 """
 
 import argparse
-import json
-import os
 import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from experiments.speed import ours, waiting
-from experiments.speed.turns import Job, run_jobs
+from experiments.speed.turns import Job, report, run_jobs
 from experiments.speed.workloads import GROWTH, SCANS, TABLE, UPDATES, Workload, write_weights
 from rigidformer_jax import presets
 from rigidformer_jax.backend import Precision
-from rigidformer_jax.files import atomic
 from rigidformer_jax.networks.model import read_settings
 
 SECTIONS = ("steps", "scans", "growth", "updates", "evaluate", "cpu", "waiting")
@@ -79,22 +76,13 @@ def main() -> None:
     parser.add_argument("--preset", choices=("movi_a", "tiny"), default="movi_a", help="tiny is a quick trial")
     parser.add_argument("--at-once", type=int, default=6, help="jobs that compile together, with about 3 GB each")
     args = parser.parse_args()
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
-    with tempfile.TemporaryDirectory() as folder, atomic(args.out) as out:
+    with tempfile.TemporaryDirectory() as folder:
         weights = Path(folder, "synthetic.safetensors")
         write_weights(weights, read_settings(presets.PRESETS[args.preset]().model.to_dict())[1])
         jobs = list(_our_jobs(args.only, args.preset, args.data, weights))
         jobs += _their_jobs(args.only, args.data, weights, args.reference) if args.reference else []
-        results = {}
-        for name, result in run_jobs(jobs, at_once=args.at_once):
-            results[name] = result
-            figures = (
-                f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}" for key, value in result.items()
-            )
-            print(f"{name}: {', '.join(figures)}", flush=True)
-        out.write_text(json.dumps(results, indent=2))
-    raise SystemExit(any("error" in result for result in results.values()))
+        report(run_jobs(jobs, at_once=args.at_once), args.out)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,21 @@
-"""Times `rf.rollout` with `hybrid`, beside the accurate PyBullet in the same process.
+"""Times `rf.rollout` with `hybrid`, beside the accurate PyBullet or MJX in the same process.
 
-python -m experiments.hybrid_speed [WORKLOAD ...]
+python -m experiments.hybrid_speed [WORKLOAD ...] [--mjx]
+
+By default it runs every workload but batch-4096, which is meant for a GPU.
 """
 
 import argparse
+import functools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
 import rigidformer_jax as rf
-from experiments.speed.turns import median_seconds
 from rigidformer_jax.engines import accurate_bullet
 
 RATE = 48
@@ -57,27 +59,59 @@ def pile(count: int) -> rf.Scene:
 WORKLOADS: dict[str, tuple[Callable[[], list[rf.Scene]], float]] = {
     "one": (lambda: [tumbling(0)], 2),
     "batch": (lambda: [tumbling(seed) for seed in range(64)], 0.5),
+    "batch-4096": (lambda: [tumbling(seed) for seed in range(4096)], 0.5),
     "scattered-100": (lambda: [scattered(100)], 1),
     "scattered-1000": (lambda: [scattered(1000)], 1),
     "pile": (lambda: [pile(50)], 2),
 }
+_BOXES = ("one", "batch", "batch-4096")
+# In a frame: about MuJoCo's default step of 2 ms, and about the longest that its default contacts are meant for.
+_MJX_SUBSTEPS = (10, 2)
 
 
-def measure(name: str) -> str:
+def _timed(call: Callable[[], Any]) -> tuple[Any, float]:
+    began = time.perf_counter()
+    return call(), time.perf_counter() - began
+
+
+def _in_turns(ours: Callable[[], Any], theirs: Callable[[], Any]) -> str:
+    """They take turns, so that a machine whose speed drifts slows both alike."""
+    times: list[tuple[float, float]] = []
+    while len(times) < 3 or np.sum(times) < 10:
+        times.append((_timed(ours)[1], _timed(theirs)[1]))
+    (own, other), ratios = np.median(times, axis=0), np.divide(*np.transpose(times))
+    return f"{own:.3f} s against {other:.3f} s; ratio {np.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def measure(name: str, beside_mjx: bool) -> Iterator[str]:
     make, seconds = WORKLOADS[name]
-    model, scenes, steps, began = rf.load("hybrid"), make(), round(seconds * RATE), time.perf_counter()
-    rf.rollout(model, scenes, steps + 1)
-    first = time.perf_counter() - began
-    ours = median_seconds(lambda: rf.rollout(model, scenes, steps + 1), 1)
-    theirs = median_seconds(lambda: [accurate_bullet.simulate(scene, steps) for scene in scenes], 1)
-    return f"{name}: first call {first:.0f} s, then {ours:.2f} s; PyBullet {theirs:.2f} s; ratio {ours / theirs:.2f}"
+    model, scenes, steps = rf.load("hybrid"), make(), round(seconds * RATE)
+    ours = functools.partial(rf.rollout, model, scenes, steps + 1)
+    trajectory, first = _timed(ours)
+    yield f"{name}: first call {first:.0f} s"
+    if not beside_mjx:
+        yield f"  PyBullet: {_in_turns(ours, lambda: [accurate_bullet.simulate(scene, steps) for scene in scenes])}"
+        return
+    from experiments.speed import mjx
+
+    for substeps in _MJX_SUBSTEPS:
+        positions, first = _timed(theirs := mjx.rollout(scenes, steps, substeps))
+        apart = np.median(np.linalg.norm(positions[:, -1] - trajectory["positions"][:, -1], axis=-1))
+        yield f"  MJX at {RATE * substeps} Hz: {_in_turns(ours, theirs)}"
+        yield f"    Its first call takes {first:.0f} s, and the median body ends {apart:.2f} m from ours."
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)} (default: all)")
-    for name in parser.parse_args().workloads or WORKLOADS:
-        print(measure(name), flush=True)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}")
+    parser.add_argument("--mjx", action="store_true", help=f"compare with MJX, which runs {', '.join(_BOXES)}")
+    args = parser.parse_args()
+    known = _BOXES if args.mjx else WORKLOADS
+    if unknown := set(args.workloads) - set(known):
+        parser.error(f"{', '.join(sorted(unknown))}: choose from {', '.join(known)}")
+    for name in args.workloads or [name for name in known if name != "batch-4096"]:
+        for line in measure(name, args.mjx):
+            print(line, flush=True)
 
 
 if __name__ == "__main__":

@@ -57,16 +57,16 @@ def step_time(
     return result | {"ms": 1e3 * seconds / steps, "steps": steps} | _memory()
 
 
+@jax.jit(static_argnums=3)
+def user_scan(model: rf.Model, world: rf.World, state: rf.State, steps: int) -> rf.State:
+    return jax.lax.scan(lambda state, _: (rf.step(model, world, state),) * 2, state, length=steps)[1]
+
+
 def scan_time(workload: Workload, data: Path, weights: Path, steps: int, turn: Turn) -> Result:
     """A user's own `lax.scan` over `rf.step`, from checked scenes to states on the host, beside `rf.rollout`."""
     model, scenes = rf.load(weights), workload.scenes(data)
-
-    @jax.jit
-    def scan(model: rf.Model, world: rf.World, state: rf.State) -> rf.State:
-        return jax.lax.scan(lambda state, _: (rf.step(model, world, state),) * 2, state, length=steps)[1]
-
     calls = {
-        "ms": lambda: jax.device_get(scan(model, *rf.reset(model, scenes))),
+        "ms": lambda: jax.device_get(user_scan(model, *rf.reset(model, scenes), steps)),
         "rollout_ms": lambda: rf.rollout(model, scenes, WARMUP + steps),
     }
     for call in calls.values():

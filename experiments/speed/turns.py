@@ -1,15 +1,19 @@
 """Runs measurements in processes of their own. All prepare at once, and then each has the machine to itself."""
 
 import dataclasses
+import json
 import multiprocessing
 import os
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+from unittest import mock
+
+from rigidformer_jax.files import atomic
 
 Result = dict[str, Any]
 Turn = Callable[[], None]
@@ -21,7 +25,7 @@ class Job:
 
     name: str
     measure: Callable[[Turn], Result]
-    environment: dict[str, str] = dataclasses.field(default_factory=dict)
+    environment: Mapping[str, str | None] = dataclasses.field(default_factory=dict)  # None takes a variable away
 
 
 def _serve(job: Job, pipe: Connection) -> None:
@@ -45,24 +49,33 @@ def _receive(pipe: Connection) -> Result | None:
 
 
 def run_jobs(jobs: Sequence[Job], *, at_once: int) -> Iterator[tuple[str, Result]]:
-    context, began = multiprocessing.get_context("spawn"), time.perf_counter()
+    context = multiprocessing.get_context("spawn")
     for first in range(0, len(jobs), at_once):
         pipes = []
         for job in jobs[first : first + at_once]:
             ours, theirs = context.Pipe()
-            environment = os.environ.copy()
-            os.environ.update(job.environment)
-            context.Process(target=_serve, args=(job, theirs)).start()
-            os.environ.clear()
-            os.environ.update(environment)
+            wanted = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ, **job.environment}
+            with mock.patch.dict(os.environ, {name: x for name, x in wanted.items() if x is not None}, clear=True):
+                context.Process(target=_serve, args=(job, theirs)).start()
             theirs.close()
             pipes.append((job.name, ours))
         early = [_receive(pipe) for _, pipe in pipes]
-        print(f"{len(pipes)} jobs are ready after {time.perf_counter() - began:.0f} s", file=sys.stderr)
         for (name, pipe), result in zip(pipes, early, strict=True):
             if result is None:
                 pipe.send(None)
             yield name, result or _receive(pipe) or {}
+
+
+def report(results: Iterable[tuple[str, Result]], path: Path) -> None:
+    """Prints each result as it comes, writes all of them as JSON, and ends the program with 1 if any has an error."""
+    kept = {}
+    with atomic(path) as out:
+        for name, result in results:
+            kept[name] = result
+            figures = (f"{key} {x:.4g}" if isinstance(x, float) else f"{key} {x}" for key, x in result.items())
+            print(f"{name}: {', '.join(figures)}", flush=True)
+        out.write_text(json.dumps(kept, indent=2))
+    raise SystemExit(any("error" in result for result in kept.values()))
 
 
 def keep_to_two_cores() -> None:
