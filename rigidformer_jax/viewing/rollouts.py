@@ -10,7 +10,7 @@ from rigidformer_jax.dynamics.trajectory import Trajectory
 from rigidformer_jax.errors import InputError, naming
 from rigidformer_jax.files import PathLike
 from rigidformer_jax.geometry.mesh import Mesh, joined, read_mesh
-from rigidformer_jax.scene.body import Body
+from rigidformer_jax.scene.body import Body, SizedMesh
 from rigidformer_jax.viewing.clip import MODEL, TRUTH, Clip, Track
 from rigidformer_jax.viewing.page import TruthLayout, write_page
 
@@ -31,7 +31,8 @@ def write_viewer(
 
     Args:
         scene: its number in the rollout's batch.
-        meshes: for each body, the mesh or mesh file whose vertices are its points, or None to show the points.
+        meshes: for each body, the mesh or mesh file whose vertices are its points, or None to show the points. By
+            default, bodies are the meshes or primitives that they were made from.
         layout: where the scene has frames after the warm-up, that truth is shown `beside` the prediction or `over` it.
 
     Raises:
@@ -46,7 +47,7 @@ def write_viewer(
     shapes = []
     for index, body in enumerate(given.bodies):
         with naming(f"body {index}"):
-            shapes.append(_shape(body, None if meshes is None else meshes[index]))
+            shapes.append(_as_made(body) if meshes is None else _shape(body, meshes[index]))
     write_page(path, _clip(trajectory, scene, shapes, str(title)), layout)
 
 
@@ -81,7 +82,9 @@ def check_scene_number(scene: int, count: int) -> None:
 
 
 def _surface(body: Body) -> Mesh:
-    """The hulls of its convex parts, or of its points if they are convex. A hull would hide any other shape."""
+    """Its own faces, or else the hulls of its convex parts or of convex points. A hull would hide any other shape."""
+    if len((own := _as_made(body)).faces):
+        return own
     try:
         if len(body.solid.parts) > 1:
             return joined([Mesh(part, ConvexHull(part, qhull_options="QJ").simplices) for part in body.solid.parts])
@@ -93,6 +96,13 @@ def _surface(body: Body) -> Mesh:
     sample = inner[:: 1 + len(inner) // 256]
     depths = -(sample @ hull.equations[:, :3].T + hull.equations[:, 3]).max(axis=1)
     return Mesh(body.shape, hull.simplices) if (depths <= tolerance).all() else Mesh(body.shape)
+
+
+def _as_made(body: Body) -> Mesh:
+    """Its mesh or primitive. One that was thinned may be too large to draw, and is left as points."""
+    if body.form is None or len((mesh := body.form.mesh).vertices) != len(body.shape):
+        return Mesh(body.shape)
+    return Mesh(body.form.size * mesh.vertices, mesh.faces) if isinstance(body.form, SizedMesh) else mesh
 
 
 def _shape(body: Body, mesh: PathLike | Mesh | None) -> Mesh:

@@ -90,6 +90,18 @@ def test_points_get_a_surface_only_where_it_hides_no_shape():
     assert area(cube[cube[:, 2] > 0]) is None
 
 
+def test_a_saved_scene_is_shown_as_its_meshes_and_primitives(weights):
+    shapes = [trimesh.creation.torus(0.5, 0.2, 8, 6), rf.Box((1, 0.5, 0.2)), MESHES["sphere"].vertices]
+    start = {"positions": np.outer([0, 4, 8], [1, 0, 0]) + [0, 0, 3], "size": [2, 0.5, 1]}
+    rf.save_scene(rf.Scene.from_meshes(shapes, **start, mass=1, friction=0.5, restitution=0.5), "scene.npz")
+    with np.load("scene.npz") as fields:
+        trajectory = rf.rollout(rf.load(weights), fields, num_frames=4)
+    rf.write_viewer(page := Path("page.html"), trajectory)
+    assert kinds(page, "prediction") == ["MeshMessage"] * 2 + ["PointCloudMessage"]
+    ring, box, _ = (trimesh.Trimesh(shape.vertices, shape.faces) for shape in solid_clip(trajectory, 0).shapes)
+    assert (ring.volume, box.volume) == pytest.approx((8 * shapes[0].volume, 0.1 / 8))
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
