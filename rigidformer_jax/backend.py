@@ -70,7 +70,8 @@ def kernel_form(precision: Precision, *, bodies: int) -> KernelForm:
 
 def rollout_options(precision: Precision, *, bodies: int, tuned: bool, solver: bool) -> CompilerOptions:
     if not _on_gpu():
-        return {}
+        # A CPU's library takes longer to start than a solver's small sums do. Later versions may not know the option.
+        return {"xla_cpu_experimental_ynn_fusion_type": ""} if solver and jax.__version_info__ < (0, 13) else {}
     if solver:
         return {_TRITON: False}
     options = dict(_UNMERGED)
