@@ -95,7 +95,8 @@ def run_solver(
     each = _groups_per_shard(groups, slots)
     spans = [slice(first * slots, (first + each) * slots) for first in range(0, groups, each)]
     chunk = _compiled_chunk(**rollout_options(precision, bodies=each * slots, tuned=False, solver=True))
-    shards = zip(spans, world.shapes.split(len(spans), scenes=each * world.layout.stride.shape[1]), strict=True)
+    whole = world.shapes.replace(hulls=jax.device_put(world.shapes.hulls))  # All shards read one copy of these.
+    shards = zip(spans, whole.split(len(spans), scenes=each * world.layout.stride.shape[1]), strict=True)
     worlds = jax.device_put([_part_of(world, span, shapes) for span, shapes in shards])
     states = jax.device_put([jax.tree.map(lambda values, span=span: values[:, span], state) for span in spans])
     in_float64 = jax.config.values["jax_enable_x64"]
