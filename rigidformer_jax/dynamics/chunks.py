@@ -1,7 +1,6 @@
 """Runs a packed world for any number of steps, as repeats of one compiled scan, on a device or on a CPU's cores."""
 
 import functools
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -32,7 +31,7 @@ class PackedDrive(NamedTuple):
     steering: Float[np.ndarray, "steps O 2 3"] | None = None
     needed: Int[np.ndarray, "O 1"] | None = None  # of the steps
 
-    def chunk(self, first: int, slots: slice) -> "PackedDrive":
+    def chunk(self, first: int, slots: slice = slice(None)) -> "PackedDrive":
         """It leaves nothing out, so that one program serves with forces and steering or without."""
         assert self.needed is not None
         needed = self.needed[slots] - first
@@ -63,13 +62,21 @@ def _compiled_chunk(**options: object) -> jax.stages.Wrapped:
 
 
 def run_chunks(
-    network: Flat, world: PackedWorld, state: PackedState, *, steps: int, precision: Precision, tuned: bool = False
+    network: Flat,
+    world: PackedWorld,
+    state: PackedState,
+    *,
+    steps: int,
+    precision: Precision,
+    tuned: bool = False,
+    drive: PackedDrive | None = None,
 ) -> Path:
-    """For a learned network."""
-    chunk, paths = _compiled_chunk(**rollout_options(precision, bodies=len(world.mass), tuned=tuned, solver=False)), []
+    """All scenes in one program. A solver needs a `drive`."""
+    options = rollout_options(precision, bodies=len(world.mass), tuned=tuned, solver=drive is not None)
+    chunk, paths = _compiled_chunk(**options), []
     world, state = jax.device_put((world, state))
-    for _ in range(0, steps, CHUNK):
-        state, path = chunk(network, world, state, PackedDrive(), precision)
+    for first in range(0, steps, CHUNK):
+        state, path = chunk(network, world, state, drive.chunk(first) if drive else PackedDrive(), precision)
         paths.append(jax.copy_to_host_async(path))
     return _joined(paths, axis=0).cut(steps=slice(steps))
 
@@ -87,12 +94,12 @@ def _groups_per_shard(groups: int, slots: int) -> int:
 
 
 def run_solver(
-    network: Flat, world: PackedWorld, state: PackedState, drive: PackedDrive, *, precision: Precision
+    network: Flat, world: PackedWorld, state: PackedState, drive: PackedDrive, *, steps: int, precision: Precision
 ) -> Path:
     """A solver's kernels are too small to be shared among a CPU's cores, so each core takes scenes of its own."""
-    assert drive.needed is not None
-    (groups, slots), steps = world.layout.scene.shape, int(drive.needed.max())
-    each = _groups_per_shard(groups, slots)
+    groups, slots = world.layout.scene.shape
+    if (each := _groups_per_shard(groups, slots)) == groups:
+        return run_chunks(network, world, state, steps=steps, precision=precision, drive=drive)
     spans = [slice(first * slots, (first + each) * slots) for first in range(0, groups, each)]
     chunk = _compiled_chunk(**rollout_options(precision, bodies=each * slots, tuned=False, solver=True))
     whole = world.shapes.replace(hulls=jax.device_put(world.shapes.hulls))  # All shards read one copy of these.
@@ -105,12 +112,12 @@ def run_solver(
         with jax.enable_x64(in_float64):  # A thread does not inherit its caller's settings.
             inputs = worlds[index], states[index], drive.chunk(first, spans[index])
             states[index], path = chunk(network, *inputs, precision)
-        # Waiting keeps each core to one shard at a time.
-        return jax.copy_to_host_async(path) if len(spans) == 1 else jax.device_get(path)
+        return jax.device_get(path)  # Waiting keeps each core to one shard at a time.
 
     with ThreadPoolExecutor(loky.cpu_count()) as threads:
-        over: Callable = map if len(spans) == 1 else threads.map
-        chunks = [list(over(functools.partial(advance, first), range(len(spans)))) for first in range(0, steps, CHUNK)]
+        chunks = [
+            list(threads.map(functools.partial(advance, first), range(len(spans)))) for first in range(0, steps, CHUNK)
+        ]
     return _joined([_joined(paths, axis=1) for paths in chunks], axis=0).cut(steps=slice(steps))
 
 

@@ -94,7 +94,7 @@ def _run(model: Model, scenes: Sequence[Scene], frames: slice, drives: Sequence[
     world, state, placement = pack(scenes, shapes, frames, capacity)
     network, steps = model.folded(bodies=placement.num_slots), max(drive.steps for drive in drives)
     if solver:
-        path = run_solver(network, world, state, _in_slots(drives, placement), precision=precision)
+        path = run_solver(network, world, state, _in_slots(drives, placement), steps=steps, precision=precision)
     else:
         path = run_chunks(network, world, state, steps=steps, precision=precision, tuned=model.network.tuned)
     return by_scene(path, placement)

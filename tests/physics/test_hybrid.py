@@ -80,7 +80,7 @@ def test_neither_the_order_of_bodies_nor_the_unit_of_length_matters(seed, order,
     np.testing.assert_allclose(other / unit, plain[:, order], atol=1e-3)
 
 
-@settings(max_examples=3)
+@settings(max_examples=4)
 @given(seed=SEEDS)
 def test_a_scene_moves_in_a_batch_as_it_does_alone(seed):
     scenes = [crash(seed), crash(seed + 1, (2, 0, 1), frame_rate=100), crash(seed + 2, unit=0.5, gravity=10)]

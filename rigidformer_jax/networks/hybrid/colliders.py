@@ -79,8 +79,6 @@ class Colliders(Shapes):
 
     def split(self, count: int, *, scenes: int) -> list[Self]:
         """Equal runs of slots, which hold up to `scenes` whole scenes each. All have the same static sizes."""
-        if count == 1:
-            return [self]
         scene, body, slots = np.asarray(self.scene), np.asarray(self.parts.body), len(self.scene) // count
         counts, lengths = (np.unique(each[each >= 0], return_counts=True)[1] for each in (body, scene))
         room = _room(slots, counts, int(np.bincount(body[body >= 0] // slots).max()))
