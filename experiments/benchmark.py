@@ -6,6 +6,7 @@
 """
 
 import argparse
+import os
 import tempfile
 from collections.abc import Iterator
 from functools import partial
@@ -76,6 +77,7 @@ def main() -> None:
     parser.add_argument("--preset", choices=("movi_a", "tiny"), default="movi_a", help="tiny is a quick trial")
     parser.add_argument("--at-once", type=int, default=6, help="jobs that compile together, with about 3 GB each")
     args = parser.parse_args()
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
     with tempfile.TemporaryDirectory() as folder:
         weights = Path(folder, "synthetic.safetensors")

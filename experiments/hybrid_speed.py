@@ -8,7 +8,6 @@ By default it runs every workload but batch-4096, which is meant for a GPU.
 import argparse
 import functools
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 import rigidformer_jax as rf
+from experiments.speed.turns import timed
 from rigidformer_jax.engines import accurate_bullet
 
 RATE = 48
@@ -69,16 +69,11 @@ _BOXES = ("one", "batch", "batch-4096")
 _MJX_SUBSTEPS = (10, 2)
 
 
-def _timed(call: Callable[[], Any]) -> tuple[Any, float]:
-    began = time.perf_counter()
-    return call(), time.perf_counter() - began
-
-
 def _in_turns(ours: Callable[[], Any], theirs: Callable[[], Any]) -> str:
     """They take turns, so that a machine whose speed drifts slows both alike."""
     times: list[tuple[float, float]] = []
     while len(times) < 3 or np.sum(times) < 10:
-        times.append((_timed(ours)[1], _timed(theirs)[1]))
+        times.append((timed(ours)[1], timed(theirs)[1]))
     (own, other), ratios = np.median(times, axis=0), np.divide(*np.transpose(times))
     return f"{own:.3f} s against {other:.3f} s; ratio {np.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
@@ -87,7 +82,7 @@ def measure(name: str, beside_mjx: bool) -> Iterator[str]:
     make, seconds = WORKLOADS[name]
     model, scenes, steps = rf.load("hybrid"), make(), round(seconds * RATE)
     ours = functools.partial(rf.rollout, model, scenes, steps + 1)
-    trajectory, first = _timed(ours)
+    trajectory, first = timed(ours)
     yield f"{name}: first call {first:.0f} s"
     if not beside_mjx:
         yield f"  PyBullet: {_in_turns(ours, lambda: [accurate_bullet.simulate(scene, steps) for scene in scenes])}"
@@ -95,7 +90,7 @@ def measure(name: str, beside_mjx: bool) -> Iterator[str]:
     from experiments.speed import mjx
 
     for substeps in _MJX_SUBSTEPS:
-        positions, first = _timed(theirs := mjx.rollout(scenes, steps, substeps))
+        positions, first = timed(theirs := mjx.rollout(scenes, steps, substeps))
         apart = np.median(np.linalg.norm(positions[:, -1] - trajectory["positions"][:, -1], axis=-1))
         yield f"  MJX at {RATE * substeps} Hz: {_in_turns(ours, theirs)}"
         yield f"    Its first call takes {first:.0f} s, and the median body ends {apart:.2f} m from ours."

@@ -12,11 +12,10 @@ import contextlib
 import functools
 import io
 import itertools
-import json
+import os
 import shutil
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -26,8 +25,8 @@ import jax.numpy as jnp
 
 import rigidformer_jax as rf
 from experiments.speed import throws
-from experiments.speed.ours import user_scan
-from experiments.speed.turns import Job, Result, Turn, median_seconds, report, run_jobs
+from experiments.speed.ours import logged_seconds, user_scan
+from experiments.speed.turns import Job, Result, Turn, median_seconds, report, run_jobs, timed
 from experiments.speed.workloads import write_weights
 from rigidformer_jax.cli.main import main as command_line
 from rigidformer_jax.networks.rigidformer.config import NetworkConfig
@@ -146,18 +145,15 @@ _ON_THE_HOST = ("convert", "import", "scene")
 def measure(cell: Cell, is_cached: bool, turn: Turn) -> Result:
     call: Callable[..., object] = INTERFACES[cell.interface][0](cell)
     with tempfile.TemporaryDirectory() as folder:
-        outputs, began = (Path(folder, str(index)) for index in itertools.count()), time.perf_counter()
-        call(next(outputs))
-        waited = time.perf_counter() - began
+        outputs = (Path(folder, str(index)) for index in itertools.count())
+        _, waited = timed(lambda: call(next(outputs)))
         if not is_cached:
             return {"first": waited}
         turn()
         if cell.interface not in ("train", "finetune"):
             return {"cached": waited, "steady": median_seconds(lambda: call(next(outputs)), 1)}
         call(Path(folder, "0"), 1 + _UPDATES)
-        lines = map(json.loads, Path(folder, "0", "metrics.jsonl").read_text().splitlines())
-        seconds = [line["seconds_per_update"] for line in lines if "seconds_per_update" in line]
-        return {"cached": waited, "steady": statistics.median(seconds[2:])}
+        return {"cached": waited, "steady": statistics.median(logged_seconds(Path(folder, "0"))[2:])}
 
 
 def write_inputs(folder: Path, sizes: list[int], turn: Turn) -> Result:
@@ -210,6 +206,7 @@ def main() -> None:
     )
     parser.add_argument("--at-once", type=int, default=1, help="cells that wait for their first result together")
     args = parser.parse_args()
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     with tempfile.TemporaryDirectory() as folder:
         report(_results(args, Path(folder)), args.out)
 

@@ -106,5 +106,10 @@ def update_time(preset: str, dataset: str, windows: int, data: Path, turn: Turn)
 
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(Prefetcher, "wait_until_ready", wait_for_turn):
         train(config, Path(folder), load=rf.load, stop_after=_SETTLING + _TIMED)
-        lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-    return {"ms": 1e3 * statistics.fmean(line["seconds_per_update"] for line in lines[1:])} | _memory()
+        return {"ms": 1e3 * statistics.fmean(logged_seconds(Path(folder))[1:])} | _memory()
+
+
+def logged_seconds(run: Path) -> list[float]:
+    """Those of an update, for each of the run's logging intervals."""
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [line["seconds_per_update"] for line in lines if "seconds_per_update" in line]

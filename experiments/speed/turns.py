@@ -54,7 +54,7 @@ def run_jobs(jobs: Sequence[Job], *, at_once: int) -> Iterator[tuple[str, Result
         pipes = []
         for job in jobs[first : first + at_once]:
             ours, theirs = context.Pipe()
-            wanted = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ, **job.environment}
+            wanted = {**os.environ, **job.environment}
             with mock.patch.dict(os.environ, {name: x for name, x in wanted.items() if x is not None}, clear=True):
                 context.Process(target=_serve, args=(job, theirs)).start()
             theirs.close()
@@ -85,11 +85,15 @@ def keep_to_two_cores() -> None:
     os.sched_setaffinity(0, list(cores.values())[-2:] if len(cores) > 1 else cpus)
 
 
+def timed(work: Callable[[], Any]) -> tuple[Any, float]:
+    """Its result, and its seconds."""
+    start = time.perf_counter()
+    return work(), time.perf_counter() - start
+
+
 def median_seconds(work: Callable[[], object], repeats: int = 3) -> float:
     """Of at least `repeats` calls, and of as many as fill a second."""
     times: list[float] = []
     while len(times) < repeats or sum(times) < 1:
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
+        times.append(timed(work)[1])
     return sorted(times)[len(times) // 2]
