@@ -24,6 +24,7 @@ from rigidformer_jax.scene.environment import GRAVITY
 _FUSION = ("predictor.fusion.", "predictor.fusion_norm.")
 # The compact network's hidden matrices. Its first and last layers are narrow, and are left to Adam.
 _HIDDEN = ("contact_blocks.", "body_blocks.", "pool.", "tell.")
+_SMALL = 2**14  # entries of a tensor
 _SHORTEST_SIDE = 32  # of the other networks' hidden matrices
 
 
@@ -57,7 +58,9 @@ class Optimizer:
 
 @jax.jit
 def global_norm(tensors: optax.Updates) -> Float[Array, ""]:
-    return optax.tree.norm(tensors)
+    """`optax.tree.norm`, which would take one or two kernels for every tensor, however small."""
+    squares = (x**2 if x.size <= _SMALL else jnp.sum(x**2, axis=-1) for x in jax.tree.leaves(tensors))
+    return jnp.sqrt(jax.lax.optimization_barrier(jnp.concatenate([x.ravel() for x in squares])).sum())
 
 
 @functools.partial(jax.jit, static_argnums=2)

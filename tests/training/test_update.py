@@ -8,6 +8,7 @@ from porting.stages import padded_bodies
 from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.rigidformer.points import Points
 from rigidformer_jax.scene.batch import as_batch
+from rigidformer_jax.training.optimizer import global_norm
 from rigidformer_jax.training.update import huber_losses
 from rigidformer_jax.world.packed import pack
 from tests import programs
@@ -37,6 +38,14 @@ def test_the_same_tensors_decay_as_the_authors_and_at_the_same_rates():
     for number, whole, _, _ in samples:
         expected = -0.01 * GOLDEN["lr"][0, 0] * GOLDEN["lr_mult"][number] * GOLDEN["decayed"][number]
         np.testing.assert_allclose(whole, expected, rtol=1e-5, err_msg=GOLDEN["names"][number])
+
+
+def test_the_gradients_norm_counts_every_entry_of_small_and_large_tensors():
+    random = np.random.default_rng(0)
+    tensors = [
+        random.normal(size=shape) / np.prod(shape) ** 0.5 for shape in ((), (5,), (3, 7), (2, 300, 200), (2**15,))
+    ]
+    np.testing.assert_allclose(global_norm(tensors), np.linalg.norm(np.concatenate(tensors, axis=None)), rtol=1e-5)
 
 
 def test_two_devices_match_the_author(tmp_path):

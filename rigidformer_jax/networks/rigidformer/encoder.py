@@ -95,7 +95,10 @@ class Encoder(nnx.Module):
         # Means commute with the linear map, so only the maximum needs every point's wide features.
         weighted = einsum("kpa,tkpc->tkac", context.weights, trunk, mode.precision)
         means = wide(tiles.sum_over_tiles(weighted), mode)
-        pools = [body_max(mode.record("vertex_features", wide(trunk, mode)), tiles), means[:, :, 0]]
+        # The bias commutes with the maximum, which spares its gradient a pass over all points.
+        unbiased = wide.linear(trunk, mode)
+        mode.record("vertex_features", wide.plus_bias(unbiased))
+        pools = [wide.plus_bias(body_max(unbiased, tiles)), means[:, :, 0]]
         for level, points, mask, size in zip(levels, subsets[1:], masks[1:], sizes[1:], strict=True):
             largest, total = body_max_and_sum(jnp.where(mask[..., None], nnx.relu(level(points, mode)), 0), tiles)
             pools += [largest, narrow(total / size, mode.precision)]

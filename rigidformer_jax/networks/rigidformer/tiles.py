@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from rigidformer_jax.backend import prunes_search, unrolls_reduction
 from rigidformer_jax.geometry.nearest import TilePairs, TileRanges
@@ -149,14 +149,18 @@ def _max(x: Float[Array, "T N length C"]) -> Float[Array, "T N C"]:
 @_max.defjvp
 def _max_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     (x,), (tangent,) = primals, tangents
-    largest = _max(x)
-    if unrolls_reduction(x.shape[2]):
-        winner = jnp.zeros(largest.shape, jnp.int8)
-        for place, value in reversed(list(enumerate(jnp.unstack(x, axis=2)))):
-            winner = jnp.where(value == largest, place, winner)
-    else:
-        winner = jnp.argmax(x, axis=2)
+    if not unrolls_reduction(x.shape[2]):
+        return _max(x), _pick(tangent, jnp.argmax(x, axis=2))
+    largest, winner = _tournament([(value, np.int8(place)) for place, value in enumerate(jnp.unstack(x, axis=2))])
     return largest, _pick(tangent, winner)
+
+
+def _tournament(entries: list[tuple[Array, ArrayLike]]) -> tuple[Array, ArrayLike]:
+    """The largest value and its first place. Unlike a search for the maximum's place, this fuses into one pass."""
+    if not (half := len(entries) // 2):
+        return entries[0]
+    (first, first_place), (second, second_place) = _tournament(entries[:half]), _tournament(entries[half:])
+    return jnp.maximum(first, second), jnp.where(second > first, second_place, first_place)
 
 
 # The checkpoint makes a gradient keep `winner`, and not a mask as large as `x`.
