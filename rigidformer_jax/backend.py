@@ -20,8 +20,8 @@ _FEW_BODIES = 32
 _TRITON = "xla_gpu_enable_triton_gemm"  # a search for the fastest matrix multiplications, which doubles compile time
 # The compiler would join two multiplications by one kernel, and copy their rows to do so.
 _UNMERGED: CompilerOptions = {"xla_gpu_dot_merger_threshold_mb": 0}
-# Folding runs once, so a search for the fastest GPU kernels would cost a minute and gain nothing.
-FOLDING_OPTIONS = {_TRITON: False, "xla_gpu_autotune_level": 0}
+# For what runs once or multiplies little, a search for the fastest GPU kernels would cost a minute and gain nothing.
+UNTUNED: CompilerOptions = {_TRITON: False, "xla_gpu_autotune_level": 0}
 
 
 def keep_compiled_programs() -> None:
@@ -73,21 +73,26 @@ def rollout_options(precision: Precision, *, bodies: int, tuned: bool, solver: b
         # A CPU's library takes longer to start than a solver's small sums do. Later versions may not know the option.
         return {"xla_cpu_experimental_ynn_fusion_type": ""} if solver and jax.__version_info__ < (0, 13) else {}
     if solver:
-        return {_TRITON: False}
-    options = dict(_UNMERGED)
+        return UNTUNED
+    # Many kernels are too small to fill the card, so those that do not depend on each other run side by side.
+    options = _UNMERGED | {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
     if precision == "high":
         # Split kernels are aligned already. That pass would copy their inputs and outputs to pad the rows as well.
         options["xla_disable_hlo_passes"] = "cublas-pad-for-gemms"
     if bodies > _FEW_BODIES:
         # Only attention needs the search: without it, each of its three passes at `high` is a kernel of its own.
         return options | {_TRITON: tuned and precision == "high", "xla_gpu_triton_gemm_any": False}
-    # These kernels are too small to fill the card, so those that do not depend on each other run side by side.
-    return options | {_TRITON: tuned and precision != "highest", "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+    if tuned and jax.__version_info__ >= (0, 11, 2):
+        # A search would take most of the first rollout's time, to gain 3% over the kernels that a cost model picks.
+        options |= UNTUNED | {"xla_gpu_experimental_cost_model_gemm_tiling_default": True}
+    return options | {_TRITON: tuned and precision != "highest"}
 
 
 def update_options() -> CompilerOptions:
     # Without the first, the compiler picks kernels by timing them, and a continued run could round differently.
-    return {"xla_gpu_deterministic_ops": True, _TRITON: False} | _UNMERGED if _on_gpu() else {}
+    # The pass would spend seconds on kernels for norms, which are no faster here.
+    options = {"xla_gpu_deterministic_ops": True, _TRITON: False, "xla_disable_hlo_passes": "triton-softmax-rewriter"}
+    return options | _UNMERGED if _on_gpu() else {}
 
 
 def multiplies_alone(*, rows: int) -> bool:
@@ -120,7 +125,7 @@ def contact_batches() -> tuple[int, int]:
 
     A CPU gains by skipping empty batches, and a GPU by launching few kernels.
     """
-    return (32768, 32768) if _on_gpu() else (32, 32)
+    return (8192, 8192) if _on_gpu() else (32, 32)
 
 
 def slots_per_core() -> int | None:

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx, struct
 from jaxtyping import Array
 
-from rigidformer_jax.backend import FOLDING_OPTIONS, KernelForm, Precision, kernel_form, resolve
+from rigidformer_jax.backend import UNTUNED, KernelForm, Precision, kernel_form, resolve
 from rigidformer_jax.errors import InputError, check_model_size, import_named
 from rigidformer_jax.networks.compact.network import Compact
 from rigidformer_jax.networks.completion.network import Completion
@@ -49,7 +49,7 @@ def fold(flat: Flat, precision: Precision, form: KernelForm = "plain") -> Flat:
     return Flat.of(network)
 
 
-compiled_fold = jax.jit(fold, static_argnums=(1, 2), compiler_options=FOLDING_OPTIONS)
+compiled_fold = jax.jit(fold, static_argnums=(1, 2), compiler_options=UNTUNED)
 
 
 class Folds:

@@ -8,12 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rigidformer_jax import backend
 from rigidformer_jax.geometry.quaternions import product, rotation_matrix
 from rigidformer_jax.networks import layers
 from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.precision import matmul, stored
 from rigidformer_jax.networks.rigidformer import attention
-from rigidformer_jax.networks.rigidformer.tiles import body_max_and_sum
+from rigidformer_jax.networks.rigidformer.tiles import body_max, body_max_and_sum
 from rigidformer_jax.world.capacity import Sizes
 from tests.world.test_placement import laid_out
 
@@ -47,6 +48,24 @@ def test_pools_and_their_derivatives_are_those_of_plain_reductions(written_for, 
         np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("written_for", ["cpu", "gpu"])
+def test_the_first_of_equal_maxima_takes_the_whole_gradient(written_for, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: written_for)
+    tiles = tiles_of([60, 20, 8])
+    x = np.random.default_rng(0).integers(3, size=(2, len(tiles.owner), 7, 5)).astype(np.float32)
+    gradient = jax.jit(jax.grad(lambda x: body_max(x, tiles).sum()))(x)
+    np.testing.assert_array_equal(gradient, np.arange(7)[:, None] == x.argmax(axis=2, keepdims=True))
+
+
+def test_the_compiler_knows_every_option_for_a_gpu(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: "gpu")
+        options = backend.update_options()
+        for bodies, solver in ((8, False), (800, False), (8, True)):
+            options |= backend.rollout_options("high", bodies=bodies, tuned=True, solver=solver)
+    assert jax.jit(lambda x: x + 1, compiler_options=options)(1) == 2
+
+
 def test_the_pools_gradient_scatters_nothing_and_keeps_nothing_for_each_point(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     tiles = tiles_of([130, 20, 100])
@@ -78,8 +97,10 @@ def test_attention(rows, masked, monkeypatch):
     query, key, value = normal(0, 3, 2, rows, 2, 6)
     scene = np.random.default_rng(0).integers(3, size=(2, rows))
     mask = attention.same_scene(scene, scene) if masked else None
-    expected = jax.nn.dot_product_attention(query, key, value, mask=mask[:, None] if masked else None)
-    actual = jax.jit(lambda *x: attention._mix_in_blocks(*x, mask, Mode()))(query, key, value)
+    factors = 0.5 + np.random.default_rng(1).random((2, 2, rows, 2, 1), np.float32)
+    expected = jax.nn.dot_product_attention(*(factors * [query, key]), value, mask=mask[:, None] if masked else None)
+    queries, keys = map(attention.Normalised, (query, key), factors)
+    actual = jax.jit(lambda *x: attention._mix_in_blocks(*x, mask, Mode()))(queries, keys, value)
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
