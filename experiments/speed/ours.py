@@ -4,6 +4,7 @@ import functools
 import json
 import statistics
 import tempfile
+from concurrent.futures import wait
 from pathlib import Path
 from unittest import mock
 
@@ -23,7 +24,7 @@ from rigidformer_jax.world.packed import pack
 
 # In metres per frame squared, for all but a thousandth of the entries. Those may hang on a tie between nearest points.
 _TOLERANCES = {"highest": 2e-8, "high": 2e-7, "bfloat16": 1e-4}
-_SETTLING, _TIMED = 50, 150
+_SETTLING, _TIMED = 100, 400
 
 
 def _memory() -> Result:
@@ -101,7 +102,7 @@ def update_time(preset: str, dataset: str, windows: int, data: Path, turn: Turn)
     config.run.log_every = _SETTLING
 
     def wait_for_turn(prefetcher: Prefetcher) -> None:
-        prefetcher.compile_ahead()
+        wait(prefetcher.compile_ahead())
         turn()
 
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(Prefetcher, "wait_until_ready", wait_for_turn):

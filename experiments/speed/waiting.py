@@ -14,18 +14,19 @@ import rigidformer_jax as rf
 from experiments.speed.turns import Result, Turn
 
 
-def _twice(command: list[str], output_flag: str, folder: Path, is_there: Callable[[Path], bool]) -> Result:
-    """The seconds from the program's start until its output `is_there`."""
+def _twice(command: list[str], output_flag: str, folder: Path, **milestones: Callable[[Path], bool]) -> Result:
+    """The seconds from the program's start until its output has reached each of the milestones."""
     environment = os.environ | {"RIGIDFORMER_CACHE": str(folder / "cache")}
     environment.pop("JAX_COMPILATION_CACHE_DIR", None)
     result = {}
-    for name in ("first_seconds", "cached_seconds"):
+    for name in ("first", "cached"):
         start = time.perf_counter()
         program = [sys.executable, "-m", "rigidformer_jax", *command, output_flag, str(folder / name)]
         with subprocess.Popen(program, env=environment, stdout=subprocess.DEVNULL) as process:
-            while not is_there(folder / name) and process.poll() is None:
-                time.sleep(0.02)
-            result[name] = time.perf_counter() - start
+            for milestone, is_reached in milestones.items():
+                while not is_reached(folder / name) and process.poll() is None:
+                    time.sleep(0.02)
+                result[f"{name}_{milestone}"] = time.perf_counter() - start
         if process.returncode:
             raise subprocess.CalledProcessError(process.returncode, program)
     return result
@@ -39,18 +40,17 @@ def first_rollout(data: Path, weights: Path, turn: Turn) -> Result:
         np.savez(scene, allow_pickle=False, **fields)
         turn()
         command = ["predict", str(scene), "--weights", str(weights), "--frames", "100"]
-        return _twice(command, "--out", Path(folder), Path.exists)
+        return _twice(command, "--out", Path(folder), written=Path.exists)
 
 
 def first_update(preset: str, data: Path, turn: Turn) -> Result:
-    """`train` with 32 windows, until it logs its first update. The run is long enough to need a second capacity."""
+    """`train` with 32 windows, until it logs its first update and its hundredth. Those need a second capacity."""
     command = ["train", "--config", preset, f"--config.data.dir={data}", "--config.training.batch_size=32"]
     command += ["--config.run.log_every=1", "--stop-after", "100"]
     with tempfile.TemporaryDirectory() as folder:
         turn()
-        return _twice(command, "--workdir", Path(folder), _has_logged)
+        return _twice(command, "--workdir", Path(folder), update_1=_logged(1), update_100=_logged(100))
 
 
-def _has_logged(run: Path) -> bool:
-    log = run / "metrics.jsonl"
-    return log.exists() and log.stat().st_size > 0
+def _logged(updates: int) -> Callable[[Path], bool]:
+    return lambda run: (log := run / "metrics.jsonl").exists() and log.read_bytes().count(b"\n") >= updates

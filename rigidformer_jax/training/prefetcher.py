@@ -1,6 +1,7 @@
 """Prepares batches ahead of the devices, and finds the compiled update for each."""
 
 import collections
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
@@ -57,7 +58,7 @@ def capacity_for(shards: Sequence[Windows], packer: Packer, capacities: Sequence
 _AHEAD, _THREADS = 8, 4
 # Capacities that this many updates need are compiled side by side. Any other waits for a batch that needs it.
 _FORESIGHT = 100
-_SECONDS_FROM_CACHE = 2
+_SECONDS_FROM_CACHE = 3
 
 
 class Prefetcher:
@@ -70,16 +71,17 @@ class Prefetcher:
         self._compiler = ThreadPoolExecutor(len(capacities))
         self._programs: dict[Capacity, Future] = {}
         self._first = self._compile(self._draw(updates.start)[0])
+        self._cached_by = time.monotonic() + _SECONDS_FROM_CACHE
 
     def wait_until_ready(self) -> None:
         # A cache that has the first program has the others too, and the run need not wait for them to be traced.
-        if not wait([self._first], _SECONDS_FROM_CACHE).done:
+        if not wait([self._first], max(0, self._cached_by - time.monotonic())).done:
             self.compile_ahead()
         self._first.result()
 
-    def compile_ahead(self) -> None:
-        for program in [self._compile(self._draw(update)[0]) for update in self.updates[:_FORESIGHT]]:
-            program.result()
+    def compile_ahead(self) -> list[Future]:
+        """Begins to compile what the next updates need."""
+        return [self._compile(self._draw(update)[0]) for update in self.updates[:_FORESIGHT]]
 
     def program(self, capacity: Capacity) -> jax.stages.Compiled:
         return self._compile(capacity).result()

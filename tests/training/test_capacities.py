@@ -1,3 +1,5 @@
+import itertools
+import threading
 from unittest import mock
 
 import numpy as np
@@ -59,3 +61,21 @@ def test_a_run_compiles_once_each_capacity_that_it_needs_and_no_other(batches, u
     used = {capacity for capacity, _ in prefetcher.batches()}
     assert all(prefetcher.program(capacity) == capacity.tiles for capacity in used)
     assert ahead == len(lowered) == len(used) == min(len(updates), 2)
+
+
+def test_the_first_update_waits_only_for_its_own_program(batches, monkeypatch):
+    second_began, second_may_end = threading.Event(), threading.Event()
+
+    def compile_update(number):
+        if number:
+            second_began.set()
+        return (second_may_end if number else second_began).wait(10)
+
+    monkeypatch.setattr(prefetcher_module, "compile_update", compile_update)
+    monkeypatch.setattr(prefetcher_module, "_SECONDS_FROM_CACHE", 0)
+    devices = mock.Mock(count=4, local=[0], lower=mock.Mock(side_effect=itertools.count()))
+    capacities = plan_capacities(*batches, devices=4, most=3)
+    prefetcher = prefetcher_module.Prefetcher(*batches, capacities, devices, range(60))
+    prefetcher.wait_until_ready()
+    second_may_end.set()
+    assert all(program.result() for program in prefetcher.compile_ahead())
