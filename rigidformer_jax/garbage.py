@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """For imports and tracing. They make objects that stay, and the collector would walk them all again and again."""
+    """For imports, tracing and large batches. They make objects that stay, which it would walk again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from rigidformer_jax.data.splits import SPLITS
 from rigidformer_jax.errors import InputError, install_line, naming
 from rigidformer_jax.files import atomic, check_new_file, refuse_existing
+from rigidformer_jax.garbage import collector_paused
 from rigidformer_jax.terminal import notify, say
 
 if TYPE_CHECKING:
@@ -75,13 +76,14 @@ def run_predict(args: argparse.Namespace) -> None:
 
 
 def _predict(args: argparse.Namespace, paths: Mapping[str, Path]) -> tuple[int, ...]:
-    import numpy as np
+    with collector_paused():
+        import numpy as np
 
-    from rigidformer_jax.api import load
-    from rigidformer_jax.dynamics.rollout import rollout
-    from rigidformer_jax.dynamics.trajectory import check_points_fit
-    from rigidformer_jax.scene.batch import as_batch
-    from rigidformer_jax.scene.checks import read_npz
+        from rigidformer_jax.api import load
+        from rigidformer_jax.dynamics.rollout import rollout
+        from rigidformer_jax.dynamics.trajectory import check_points_fit
+        from rigidformer_jax.scene.batch import as_batch
+        from rigidformer_jax.scene.checks import read_npz
 
     shown = args.viewer_scene or 0
     if args.still or args.video:

@@ -13,6 +13,7 @@ from rigidformer_jax.dynamics.chunks import PackedDrive, run_chunks, run_solver,
 from rigidformer_jax.dynamics.step import check_starts, read_batch
 from rigidformer_jax.dynamics.trajectory import Path, Trajectory
 from rigidformer_jax.errors import InputError, naming
+from rigidformer_jax.garbage import collector_paused
 from rigidformer_jax.networks.model import Model
 from rigidformer_jax.physics.system import cause_of
 from rigidformer_jax.scene.batch import Batch
@@ -78,6 +79,7 @@ def rollout(
     return Trajectory(batch, max(given), paths)
 
 
+@collector_paused()
 def run_scenes(model: Model, scenes: Sequence[Scene], frames: slice, drives: Sequence[Drive]) -> list[Path]:
     """Continues scenes that the model has read and checked, each by its own drive. Paths go to `check_path`."""
     kinds = [(own.gravity, own.floor and own.floor._replace(height=0.0)) if own.is_exact else None for own in scenes]

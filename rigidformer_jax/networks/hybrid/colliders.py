@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -53,8 +54,7 @@ class Colliders(Shapes):
         bodies, slot, slots = [body for scene in scenes for body in scene.bodies], placement.slot, placement.num_slots
         centres = np.array([body.solid.centre for body in bodies])
         moments, axes = principal_axes(np.array([body.solid.spread for body in bodies]))
-        forms = [_form(body) for body in bodies]
-        anchors = np.array([body.shape[body.order[:ANCHORS]] for body in bodies]) - centres[:, None]
+        forms = [_FORMS.get(body) or _FORMS.setdefault(body, _form(body)) for body in bodies]
 
         counts = np.array([len(form.parts) for form in forms])
         room = _room(slots, counts, int(counts.sum()))
@@ -68,7 +68,7 @@ class Colliders(Shapes):
             axes=placement.in_slots(axes, IDENTITY),
             size=placement.in_slots(np.array([form.size for form in forms]), 1),
             reach=placement.in_slots(np.array([form.reach for form in forms])),
-            anchor_points=placement.in_slots(anchors),
+            anchor_points=placement.in_slots(np.array([form.anchors for form in forms])),
             parts=parts,
             hulls=hulls,
             budget=budget_for(placement.layout.stride.size, sizes.bodies, counts, room),
@@ -123,6 +123,11 @@ class _Form(NamedTuple):
     parts: list[Part]
     size: float
     reach: float
+    anchors: Float[np.ndarray, "4 3"]
+
+
+# Scenes are often rolled out again, as with other controls, and on a GPU this would then take longer than the steps.
+_FORMS: weakref.WeakKeyDictionary[Body, _Form] = weakref.WeakKeyDictionary()
 
 
 def _form(body: Body) -> _Form:
@@ -134,7 +139,8 @@ def _form(body: Body) -> _Form:
     is_ball = len(parts) == 1 and not parts[0].half_extents.any() and not solid.centre.any()
     # A thin body needs finer substeps than its length would give it.
     size = max(float(np.prod(sides) ** (1 / 3)), sides.max() / 4)
-    return _Form(parts, size, 0.0 if is_ball and not np.ptp(np.linalg.eigvalsh(solid.spread)) else solid.radius)
+    reach = 0.0 if is_ball and not np.ptp(np.linalg.eigvalsh(solid.spread)) else solid.radius
+    return _Form(parts, size, reach, body.shape[body.order[:ANCHORS]] - solid.centre)
 
 
 @functools.lru_cache(maxsize=1024)
