@@ -21,7 +21,11 @@ _TRITON = "xla_gpu_enable_triton_gemm"  # a search for the fastest matrix multip
 # The compiler would join two multiplications by one kernel, and copy their rows to do so.
 _UNMERGED: CompilerOptions = {"xla_gpu_dot_merger_threshold_mb": 0}
 # For what runs once or multiplies little, a search for the fastest GPU kernels would cost a minute and gain nothing.
-UNTUNED: CompilerOptions = {_TRITON: False, "xla_gpu_autotune_level": 0}
+UNTUNED: CompilerOptions = {
+    _TRITON: False,
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_experimental_enable_fusion_autotuner": False,
+}
 
 
 def keep_compiled_programs() -> None:

@@ -106,16 +106,18 @@ class RMSNorm(nnx.Module):
         self.gain: nnx.Param = nnx.Param(np.ones((*stack, width), np.float32))
         self.eps = eps
 
-    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
-        # A GPU's compiler tries every tiling of a norm, which takes several times longer for each further axis.
-        rows = x.reshape(*self.gain.get_value().shape[:-1], -1, x.shape[-1])
-        return self.with_gain(widen(rows) * self.inverse_rms(rows)[..., None]).reshape(x.shape)
+    def __call__(self, x: Float[Array, "... width"], squares: Array | None = None) -> Float[Array, "... width"]:
+        """`squares` is `sum_of_squares(x)`, where the caller has it."""
+        gain = self.gain.get_value()
+        if squares is None:
+            # A GPU's compiler tries every tiling of a norm, which takes several times longer for each further axis.
+            rows = x.reshape(*gain.shape[:-1], -1, x.shape[-1])
+            return self(rows, sum_of_squares(rows)).reshape(x.shape)
+        return widen(x) * jax.lax.rsqrt(squares / x.shape[-1] + self.eps)[..., None] * _spread(gain, x)
 
-    def inverse_rms(self, x: Float[Array, "... width"]) -> Float[Array, "..."]:
-        return jax.lax.rsqrt(jnp.sum(widen(x) ** 2, axis=-1) / x.shape[-1] + self.eps)
 
-    def with_gain(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
-        return x * _spread(self.gain.get_value(), x)
+def sum_of_squares(x: Float[Array, "... width"]) -> Float[Array, "..."]:
+    return jnp.sum(widen(x) ** 2, axis=-1)
 
 
 class BatchNorm(nnx.Module):

@@ -65,6 +65,7 @@ def einsum(subscripts: str, left: Array, right: Array, precision: Precision) -> 
     return jnp.einsum(subscripts, narrow(left, precision), narrow(right, precision), precision=algorithm)
 
 
+@jax.jit(static_argnums=(1, 2))
 def stored(kernel: Float[Array, "... in out"], precision: Precision, form: KernelForm) -> Array | Transposed | Split:
     """A constant kernel as `matmul` reads it in this form."""
     if form == "transposed" and math.prod(kernel.shape[-2:]) > _FITS_IN_CACHE:
@@ -94,6 +95,7 @@ def _halves(words: Int32[Array, "... width"]) -> Float16[Array, "... 2*width"]:
     return jax.lax.bitcast_convert_type(jax.lax.optimization_barrier(words), jnp.float16).reshape(*words.shape[:-1], -1)
 
 
+@jax.jit
 def _in_two_passes(x: Float[Array, "... in"], kernel: Split) -> Float[Array, "... out"]:
     *stack, depth, _ = kernel.array.shape
     scaled = _widened(x, depth // 2) / _HEADROOM

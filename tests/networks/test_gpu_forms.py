@@ -97,10 +97,8 @@ def test_attention(rows, masked, monkeypatch):
     query, key, value = normal(0, 3, 2, rows, 2, 6)
     scene = np.random.default_rng(0).integers(3, size=(2, rows))
     mask = attention.same_scene(scene, scene) if masked else None
-    factors = 0.5 + np.random.default_rng(1).random((2, 2, rows, 2, 1), np.float32)
-    expected = jax.nn.dot_product_attention(*(factors * [query, key]), value, mask=mask[:, None] if masked else None)
-    queries, keys = map(attention.Normalised, (query, key), factors)
-    actual = jax.jit(lambda *x: attention._mix_in_blocks(*x, mask, Mode()))(queries, keys, value)
+    expected = jax.nn.dot_product_attention(query, key, value, mask=mask[:, None] if masked else None)
+    actual = jax.jit(lambda *x: attention._mix_in_blocks(*x, mask, Mode()))(query, key, value)
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 

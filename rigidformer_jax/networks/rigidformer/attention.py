@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from rigidformer_jax.backend import attends_elementwise, row_major
 from rigidformer_jax.geometry.arrays import matmul_f32
-from rigidformer_jax.networks.layers import Dense, RMSNorm, Stack
+from rigidformer_jax.networks.layers import Dense, RMSNorm, Stack, sum_of_squares
 from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.precision import einsum, narrow, widen
 from rigidformer_jax.networks.rigidformer.config import NetworkConfig
@@ -41,17 +41,6 @@ class Rope(NamedTuple):
         return x * self.cos + swapped * self.sin
 
 
-class Normalised(NamedTuple):
-    """Queries or keys. Their norm's factor is applied to the scores, which saves a pass over all channels."""
-
-    channels: Float[Array, "... rows H d"]
-    factor: Float[Array, "... rows H 1"]
-
-    @classmethod
-    def of(cls, x: Float[Array, "... rows H d"], norm: RMSNorm, rope: Rope, mode: Mode) -> "Normalised":
-        return cls(row_major(narrow(rope(norm.with_gain(x)), mode.precision)), norm.inverse_rms(x)[..., None])
-
-
 class _Attention(nnx.Module):
     def __init__(self, config: NetworkConfig, rngs: nnx.Rngs, stack: Stack) -> None:
         self.heads = config.heads
@@ -59,13 +48,18 @@ class _Attention(nnx.Module):
         self.key_norm = RMSNorm(config.head_width, stack)
         self.out = Dense.new(config.token_width, config.token_width, rngs, stack)
 
+    def _rotated(self, query: Array, key: Array, query_rope: Rope, key_rope: Rope, mode: Mode) -> tuple[Array, Array]:
+        # With the sums known first, the norm and the rotation are one pass, with no float32 copy between them.
+        of_query, of_key = jax.lax.optimization_barrier((sum_of_squares(query), sum_of_squares(key)))
+        query, key = query_rope(self.query_norm(query, of_query)), key_rope(self.key_norm(key, of_key))
+        return row_major(narrow(query, mode.precision)), row_major(narrow(key, mode.precision))
+
     def _attend(
         self, projected: list[Array], query_rope: Rope, key_rope: Rope, mask: Bool[Array, "G q k"] | None, mode: Mode
     ) -> Float[Array, "... q D"]:
         query, gate, key, value = projected
         query, key, value = (row_major(x.reshape(*x.shape[:-1], self.heads, -1)) for x in (query, key, value))
-        queries = Normalised.of(query, self.query_norm, query_rope, mode)
-        mixed = _mix_in_blocks(queries, Normalised.of(key, self.key_norm, key_rope, mode), value, mask, mode)
+        mixed = _mix_in_blocks(*self._rotated(query, key, query_rope, key_rope, mode), value, mask, mode)
         return self.out(row_major(mixed).reshape(gate.shape) * nnx.sigmoid(gate), mode)
 
 
@@ -117,22 +111,25 @@ def same_scene(queries: Array, keys: Array) -> Bool[Array, "G q k"]:
 
 
 def _mix(
-    query: Normalised, key: Normalised, value: Float[Array, "... k H d"], mask: Bool[Array, "G q k"] | None, mode: Mode
+    query: Float[Array, "... q H d"],
+    key: Float[Array, "... k H d"],
+    value: Float[Array, "... k H d"],
+    mask: Bool[Array, "G q k"] | None,
+    mode: Mode,
 ) -> Float[Array, "... q H d"]:
-    elementwise = attends_elementwise(keys=value.shape[-3], masked_scores=None if mask is None else mask.size)
+    elementwise = attends_elementwise(keys=key.shape[-3], masked_scores=None if mask is None else mask.size)
     if elementwise and mask is None:
         return _mix_few_keys(query, key, value, mode)
     # In this order the channels stay the last axis, which makes moving the heads cheap.
-    queries, of_query, keys, of_key, values = (x.swapaxes(-3, -2) for x in (*query, *key, value))
+    queries, keys, values = (x.swapaxes(-3, -2) for x in (query, key, value))
     shape = (*queries.shape[:-1], keys.shape[-2])
     if elementwise:
         scores = jnp.sum(widen(queries)[..., :, None, :] * widen(keys)[..., None, :, :], axis=-1)
     else:
         # With more axes, a GPU's compiler spends half a minute on the tilings of the softmax.
         queries, keys, values = (row_major(x.reshape(-1, *x.shape[-2:])) for x in (queries, keys, values))
-        of_query, of_key = (x.reshape(-1, *x.shape[-2:]) for x in (of_query, of_key))
         scores = widen(einsum("bqd,bkd->bqk", queries, keys, mode.precision))
-    scores = scores * (of_query * value.shape[-1] ** -0.5) * of_key.mT
+    scores = scores * query.shape[-1] ** -0.5
     if mask is not None:
         scores = jnp.where(jnp.broadcast_to(mask[:, None], shape).reshape(scores.shape), scores, -jnp.inf)
     weights = mode.dropout(nnx.softmax(scores))
@@ -145,17 +142,16 @@ def _mix(
     return mixed.reshape(*shape[:-1], -1).swapaxes(-3, -2)
 
 
-def _mix_few_keys(query: Normalised, key: Normalised, value: Array, mode: Mode) -> Array:
-    queries, of_query, keys, of_key, values = (widen(x).reshape(-1, *x.shape[-3:]) for x in (*query, *key, value))
-    scores = jnp.sum(queries[:, :, None] * keys[:, None], axis=-1) * value.shape[-1] ** -0.5
-    scores = scores * of_query[:, :, None, :, 0] * of_key[:, None, :, :, 0]
+def _mix_few_keys(query: Array, key: Array, value: Array, mode: Mode) -> Array:
+    queries, keys, values = (widen(x).reshape(-1, *x.shape[-3:]) for x in (query, key, value))
+    scores = jnp.sum(queries[:, :, None] * keys[:, None], axis=-1) * query.shape[-1] ** -0.5
     weights = mode.dropout(nnx.softmax(scores, axis=2))
     terms = [weights[:, :, k, :, None] * values[:, None, k] for k in range(keys.shape[1])]
-    return narrow(sum(terms[1:], terms[0]), mode.precision).reshape(query.channels.shape)
+    return narrow(sum(terms[1:], terms[0]), mode.precision).reshape(query.shape)
 
 
-def _mix_in_blocks(query: Normalised, key: Normalised, value: Array, mask: Array | None, mode: Mode) -> Array:
-    *leading, rows, heads, width = query.channels.shape
+def _mix_in_blocks(query: Array, key: Array, value: Array, mask: Array | None, mode: Mode) -> Array:
+    rows = query.shape[-3]
     # A loop would draw the same dropout mask for every block.
     if rows <= _QUERIES_AT_ONCE or mask is None or mode.dropout_rate or mode.attention is not None:
         return _mix(query, key, value, mask, mode)
@@ -168,6 +164,5 @@ def _mix_in_blocks(query: Normalised, key: Normalised, value: Array, mask: Array
         return jnp.moveaxis(x.reshape(*x.shape[:axis], count, -1, *x.shape[axis + 1 :]), axis, 0)
 
     mix = jax.checkpoint(lambda block: _mix(block[0], key, value, block[1], mode))
-    queries = Normalised._make(in_blocks(x, len(leading)) for x in query)
-    mixed = jnp.moveaxis(jax.lax.map(mix, (queries, in_blocks(mask, 1))), 0, -4)
-    return mixed.reshape(*leading, -1, heads, width)[..., :rows, :, :]
+    mixed = jnp.moveaxis(jax.lax.map(mix, (in_blocks(query, query.ndim - 3), in_blocks(mask, 1))), 0, -4)
+    return mixed.reshape(*query.shape[:-3], -1, *query.shape[-2:])[..., :rows, :, :]
