@@ -33,7 +33,9 @@ from rigidformer_jax.networks.rigidformer.config import NetworkConfig
 
 MODELS = ("released", "small", "compact", "hybrid")
 _RECIPES = {"released": "movi_a", "small": "small", "compact": "compact"}
-_STEPS, _GRADIENT_STEPS, _UPDATES = 48, 8, 4
+_STEPS, _GRADIENT_STEPS = 48, 8
+# The log runs behind the updates. A GPU has done a few before the first is logged, and their intervals say nothing.
+_UPDATES = {"cpu": 4, "gpu": 40}
 
 
 class Cell(NamedTuple):
@@ -152,7 +154,7 @@ def measure(cell: Cell, is_cached: bool, turn: Turn) -> Result:
         turn()
         if cell.interface not in ("train", "finetune"):
             return {"cached": waited, "steady": median_seconds(lambda: call(next(outputs)), 1)}
-        call(Path(folder, "0"), 1 + _UPDATES)
+        call(Path(folder, "0"), 1 + _UPDATES[jax.default_backend()])
         return {"cached": waited, "steady": statistics.median(logged_seconds(Path(folder, "0"))[2:])}
 
 
