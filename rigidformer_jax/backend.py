@@ -87,7 +87,7 @@ def rollout_options(precision: Precision, *, bodies: int, tuned: bool, solver: b
         # Only attention needs the search: without it, each of its three passes at `high` is a kernel of its own.
         return options | {_TRITON: tuned and precision == "high", "xla_gpu_triton_gemm_any": False}
     if tuned and jax.__version_info__ >= (0, 11, 2):
-        # A search would take most of the first rollout's time, to gain 3% over the kernels that a cost model picks.
+        # A search triples the compiler's work, to gain 3% over the kernels that a cost model picks.
         options |= UNTUNED | {"xla_gpu_experimental_cost_model_gemm_tiling_default": True}
     return options | {_TRITON: tuned and precision != "highest"}
 
