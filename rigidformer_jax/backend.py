@@ -10,6 +10,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import cache_dir
+from rigidformer_jax.jax_fixes import WITHOUT_CPU_LIBRARY
 
 Precision = Literal["highest", "high", "bfloat16"]
 KernelForm = Literal["plain", "split", "transposed"]
@@ -75,7 +76,7 @@ def kernel_form(precision: Precision, *, bodies: int) -> KernelForm:
 def rollout_options(precision: Precision, *, bodies: int, tuned: bool, solver: bool) -> CompilerOptions:
     if not _on_gpu():
         # A CPU's library takes longer to start than a solver's small sums do. Later versions may not know the option.
-        return {"xla_cpu_experimental_ynn_fusion_type": ""} if solver and jax.__version_info__ < (0, 13) else {}
+        return WITHOUT_CPU_LIBRARY if solver and jax.__version_info__ < (0, 13) else {}
     if solver:
         return UNTUNED
     # Many kernels are too small to fill the card, so those that do not depend on each other run side by side.

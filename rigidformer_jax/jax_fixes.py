@@ -5,6 +5,8 @@ from typing import Any
 import jax
 import jaxlib
 
+WITHOUT_CPU_LIBRARY = {"xla_cpu_experimental_ynn_fusion_type": ""}  # a compiler option
+
 
 def _keep_sums_from_the_cpu_library() -> None:
     """Version 0.10.2 hands reductions to a library that can get `jnp.sum(a[..., None, :] * b, -1)` wrong.
@@ -18,7 +20,7 @@ def _keep_sums_from_the_cpu_library() -> None:
 
     def with_option(*args: Any, **options: Any) -> Any:
         given = options.get("env_options_overrides") or {}
-        options["env_options_overrides"] = {"xla_cpu_experimental_ynn_fusion_type": ""} | given
+        options["env_options_overrides"] = WITHOUT_CPU_LIBRARY | given
         return get_compile_options(*args, **options)
 
     compiler.get_compile_options = with_option  # type: ignore[assignment]

@@ -81,10 +81,11 @@ class Colliders(Shapes):
         """Equal runs of slots, which hold up to `scenes` whole scenes each. All have the same static sizes."""
         scene, body, slots = np.asarray(self.scene), np.asarray(self.parts.body), len(self.scene) // count
         counts, lengths = (np.unique(each[each >= 0], return_counts=True)[1] for each in (body, scene))
-        room = _room(slots, counts, int(np.bincount(body[body >= 0] // slots).max()))
+        shard_of_part = body // slots
+        room = _room(slots, counts, int(np.bincount(shard_of_part[body >= 0]).max()))
         budget, shards = budget_for(scenes, lengths, counts, room), []
         for first in range(0, len(scene), slots):
-            own, part = np.arange(first, first + slots), np.flatnonzero(body // slots == first // slots)
+            own, part = np.arange(first, first + slots), np.flatnonzero(shard_of_part == first // slots)
             shard = self.taken(own, part, body[part] - first, room)
             shards.append(shard.replace(scene=on_host(np.maximum(scene[own] - first, -1)), budget=budget))
         return shards
@@ -94,7 +95,8 @@ class Colliders(Shapes):
     ) -> Self:
         """These bodies and parts, with `room` for parts. The caller sets `scene` and `budget`."""
         places = np.arange(len(parts))
-        own = Parts._make(values[filled(room, places, parts)] for values in self.parts)
+        source = filled(room, places, parts)
+        own = Parts._make(values[source] for values in self.parts)
         by_body = ("free", "moments", "axes", "size", "reach", "anchor_points")
         bodies = {name: getattr(self, name)[slots] for name in by_body}
         return self.replace(**bodies, parts=own._replace(body=on_host(filled(room, places, owners, -1))))
