@@ -31,7 +31,8 @@ def miss(
 def find_throw(model: rf.Model, target: Float[Array, "2"], *, updates: int = 80) -> tuple[Float[Array, "2"], float]:
     material = {"mass": 1.0, "friction": 0.8, "restitution": 0.3}
     scene = rf.Scene.from_meshes([cube()], size=0.5, positions=[[0, 0, 1]], stride=_STRIDE, **material)  # type: ignore[arg-type]
-    start, measure = rf.reset(model, scene), jax.jit(jax.value_and_grad(miss))
+    start = rf.reset(model, scene)
+    measure = jax.jit(jax.value_and_grad(miss), compiler_options=model.compiler_options)
     optimizer = optax.adam(optax.cosine_decay_schedule(0.3, updates), b1=0.5)
     velocity = jnp.array([0.5, 0.5])
     state, tried = optimizer.init(velocity), []

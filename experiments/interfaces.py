@@ -76,14 +76,14 @@ def _scan(cell: Cell) -> Call:
 def _gradient(cell: Cell) -> Call:
     scene, load = throws.scene(cell.size), functools.cache(rf.load)
 
-    @jax.jit
     @jax.grad
     def by_velocity(velocities: jax.Array, model: rf.Model, world: rf.World, state: rf.State) -> jax.Array:
         return jnp.sum(user_scan(model, world, state.replace(velocities=velocities), _GRADIENT_STEPS).positions[-1])
 
     def call(_: Path) -> object:
         world, state = rf.reset(model := load(cell.weights), scene)
-        return jax.device_get(by_velocity(state.velocities, model, world, state))
+        compiled = jax.jit(by_velocity, compiler_options=model.compiler_options)
+        return jax.device_get(compiled(state.velocities, model, world, state))
 
     return call
 

@@ -68,7 +68,7 @@ def plan_pushes(
     """The pose that the best plan reaches in `hybrid`, and its paths."""
     model, random = rf.load("hybrid"), np.random.default_rng(seed)
     world, state = rf.reset(model, scene_of(*_start(), np.array([1, 0, HEIGHT]), np.zeros(3)))
-    try_all = jax.jit(jax.vmap(execute, (None, None, None, 0)))
+    try_all = jax.jit(jax.vmap(execute, (None, None, None, 0)), compiler_options=model.compiler_options)
     mean = np.tile([np.arctan2(target[1], target[0]), 0, 0], (PUSHES, 1))
     deviation, best = np.tile([0.7, 0.7, 1], (PUSHES, 1)), mean
     for _ in range(rounds):

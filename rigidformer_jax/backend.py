@@ -1,12 +1,15 @@
 """Every choice that depends on the device: precision, the form of kernels, and the compiler's options and cache."""
 
+import contextlib
 import functools
 import importlib
 from typing import Any, Literal, get_args
 
 import jax
+import numpy as np
 import threadpoolctl
 from jax.experimental.layout import Layout, with_layout_constraint
+from jaxtyping import Int
 
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import cache_dir
@@ -27,6 +30,8 @@ UNTUNED: CompilerOptions = {
     "xla_gpu_autotune_level": 0,
     "xla_gpu_experimental_enable_fusion_autotuner": False,
 }
+# Two of the compiler's passes. The first spends seconds on kernels for norms, which gain up to 5%.
+_NORM_KERNELS, _PADDING = "triton-softmax-rewriter", "cublas-pad-for-gemms"
 
 
 def keep_compiled_programs() -> None:
@@ -38,8 +43,22 @@ def keep_compiled_programs() -> None:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
+def _platform() -> str:
+    chosen = jax.config.values["jax_default_device"]  # a device, a platform's name, or None
+    return getattr(chosen, "platform", chosen) or jax.default_backend()
+
+
 def _on_gpu() -> bool:
-    return jax.default_backend() == "gpu"
+    return _platform() == "gpu"
+
+
+def solver_device(weights: list[jax.Array], bodies: Int[np.ndarray, " scenes"]) -> contextlib.AbstractContextManager:
+    """A few small scenes stay on the host, unless the user has chosen a device. A GPU would only launch kernels."""
+    is_chosen = jax.config.values["jax_default_device"] or any(getattr(x, "committed", False) for x in weights)
+    has_host = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
+    if _on_gpu() and has_host and not is_chosen and bodies.max() <= _FEW_BODIES and bodies.sum() <= 8 * _FEW_BODIES:
+        return jax.default_device(jax.local_devices(backend="cpu")[0])
+    return contextlib.nullcontext()
 
 
 def resolve(precision: str) -> Precision:
@@ -47,7 +66,7 @@ def resolve(precision: str) -> Precision:
     if precision not in get_args(Precision):
         raise InputError(f"precision is {precision!r}, but it must be one of {', '.join(get_args(Precision))}.")
     # Several 16-bit passes only pay where there are matrix units.
-    if precision == "high" and jax.default_backend() == "cpu":
+    if precision == "high" and _platform() == "cpu":
         return "highest"
     return "highest" if any(map(_lacks_bfloat16, jax.devices())) else precision  # type: ignore[return-value]
 
@@ -70,33 +89,39 @@ def kernel_form(precision: Precision, *, bodies: int) -> KernelForm:
     if precision == "high":
         return "split"
     few = bodies <= _FEW_BODIES
-    return "transposed" if few and precision == "highest" and jax.default_backend() == "cpu" else "plain"
+    return "transposed" if few and precision == "highest" and _platform() == "cpu" else "plain"
+
+
+def quick_options(*, solver: bool) -> CompilerOptions:
+    """With these, a GPU's compiler searches for no kernels."""
+    if _on_gpu():
+        return UNTUNED | {"xla_disable_hlo_passes": _NORM_KERNELS}
+    # A CPU's library takes longer to start than a solver's small sums do. Later versions may not know the option.
+    return dict(WITHOUT_CPU_LIBRARY) if solver and jax.__version_info__ < (0, 13) else {}
 
 
 def rollout_options(precision: Precision, *, bodies: int, tuned: bool, solver: bool) -> CompilerOptions:
-    if not _on_gpu():
-        # A CPU's library takes longer to start than a solver's small sums do. Later versions may not know the option.
-        return WITHOUT_CPU_LIBRARY if solver and jax.__version_info__ < (0, 13) else {}
-    if solver:
-        return UNTUNED
+    if solver or not _on_gpu():
+        return quick_options(solver=solver)
+    # Split kernels are aligned already. That pass would copy their inputs and outputs to pad the rows as well.
+    skipped = [_PADDING] * (precision == "high") + [_NORM_KERNELS] * (not tuned)
     # Many kernels are too small to fill the card, so those that do not depend on each other run side by side.
     options = _UNMERGED | {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
-    if precision == "high":
-        # Split kernels are aligned already. That pass would copy their inputs and outputs to pad the rows as well.
-        options["xla_disable_hlo_passes"] = "cublas-pad-for-gemms"
+    options |= {"xla_disable_hlo_passes": ",".join(skipped)} if skipped else {}
+    if not tuned:
+        return UNTUNED | options
     if bodies > _FEW_BODIES:
         # Only attention needs the search: without it, each of its three passes at `high` is a kernel of its own.
-        return options | {_TRITON: tuned and precision == "high", "xla_gpu_triton_gemm_any": False}
-    if tuned and jax.__version_info__ >= (0, 11, 2):
+        return options | {_TRITON: precision == "high", "xla_gpu_triton_gemm_any": False}
+    if jax.__version_info__ >= (0, 11, 2):
         # A search triples the compiler's work, to gain 3% over the kernels that a cost model picks.
         options |= UNTUNED | {"xla_gpu_experimental_cost_model_gemm_tiling_default": True}
-    return options | {_TRITON: tuned and precision != "highest"}
+    return options | {_TRITON: precision != "highest"}
 
 
 def update_options() -> CompilerOptions:
     # Without the first, the compiler picks kernels by timing them, and a continued run could round differently.
-    # The pass would spend seconds on kernels for norms, which are no faster here.
-    options = {"xla_gpu_deterministic_ops": True, _TRITON: False, "xla_disable_hlo_passes": "triton-softmax-rewriter"}
+    options = {"xla_gpu_deterministic_ops": True, _TRITON: False, "xla_disable_hlo_passes": _NORM_KERNELS}
     return options | _UNMERGED if _on_gpu() else {}
 
 
@@ -135,7 +160,7 @@ def contact_batches() -> tuple[int, int]:
 
 def slots_per_core() -> int | None:
     """The most bodies of different scenes that one core of a CPU solves together. A GPU takes all at once."""
-    return 128 if jax.default_backend() == "cpu" else None
+    return 128 if _platform() == "cpu" else None
 
 
 @functools.cache
@@ -151,7 +176,7 @@ def keep_lapack_to_one_thread() -> None:
 
 def clouds_at_once() -> int:
     """A GPU needs this many point clouds to be busy, and a CPU is fastest on what stays in its cache."""
-    return 4 if jax.default_backend() == "cpu" else 512
+    return 4 if _platform() == "cpu" else 512
 
 
 def prunes_search(partners: int) -> bool:

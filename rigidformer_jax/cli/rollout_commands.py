@@ -106,7 +106,7 @@ def _predict(args: argparse.Namespace, paths: Mapping[str, Path]) -> tuple[int, 
             f"the weights were trained on the {model.view} view. If the file has that, add --view {model.view}."
         )
     with naming(args.scene):
-        trajectory = rollout(dataclasses.replace(model, view="full"), batch, args.frames)
+        trajectory = rollout(dataclasses.replace(model, view="full"), batch, args.frames, tune=False)
     rates = [scene.frame_rate for scene in batch.scenes]
     about = {
         "format_version": FORMAT_VERSION,

@@ -58,8 +58,7 @@ def on_device(name: str | None, engines: Sequence[str]) -> Iterator[None]:
 
 def _jax_device(name: str) -> jax.Device:
     if name == "cpu":
-        # The model chooses how it computes by JAX's first platform, and a GPU is then not even opened.
-        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_platforms", "cpu")  # A GPU is then not even opened.
         return jax.devices("cpu")[0]
     if not (found := re.fullmatch(r"cuda(?::(\d+))?", name)):
         raise InputError(f"--device is {name!r}, but it must be cpu, cuda or cuda:N.")

@@ -10,7 +10,7 @@ import loky
 import numpy as np
 from jaxtyping import Float, Int
 
-from rigidformer_jax.backend import Precision, rollout_options, slots_per_core
+from rigidformer_jax.backend import Precision, quick_options, rollout_options, slots_per_core
 from rigidformer_jax.dynamics.advance import unroll
 from rigidformer_jax.dynamics.trajectory import Path
 from rigidformer_jax.networks.hybrid.colliders import Colliders
@@ -101,15 +101,15 @@ def run_solver(
     if (each := _groups_per_shard(groups, slots)) == groups:
         return run_chunks(network, world, state, steps=steps, precision=precision, drive=drive)
     spans = [slice(first * slots, (first + each) * slots) for first in range(0, groups, each)]
-    chunk = _compiled_chunk(**rollout_options(precision, bodies=each * slots, tuned=False, solver=True))
+    chunk = _compiled_chunk(**quick_options(solver=True))
     whole = world.shapes.replace(hulls=jax.device_put(world.shapes.hulls))  # All shards read one copy of these.
     shards = zip(spans, whole.split(len(spans), scenes=each * world.layout.stride.shape[1]), strict=True)
     worlds = jax.device_put([_part_of(world, span, shapes) for span, shapes in shards])
     states = jax.device_put([jax.tree.map(lambda values, span=span: values[:, span], state) for span in spans])
-    in_float64 = jax.config.values["jax_enable_x64"]
+    in_float64, device = (jax.config.values[name] for name in ("jax_enable_x64", "jax_default_device"))
 
     def advance(first: int, index: int) -> Path:
-        with jax.enable_x64(in_float64):  # A thread does not inherit its caller's settings.
+        with jax.enable_x64(in_float64), jax.default_device(device):  # A thread does not inherit its caller's settings.
             inputs = worlds[index], states[index], drive.chunk(first, spans[index])
             states[index], path = chunk(network, *inputs, precision)
         return jax.device_get(path)  # Waiting keeps each core to one shard at a time.

@@ -4,11 +4,13 @@ import collections
 import itertools
 import numbers
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rigidformer_jax.backend import resolve
+from rigidformer_jax.backend import resolve, solver_device
 from rigidformer_jax.dynamics.chunks import PackedDrive, run_chunks, run_solver, solver_capacity
 from rigidformer_jax.dynamics.step import check_starts, read_batch
 from rigidformer_jax.dynamics.trajectory import Path, Trajectory
@@ -43,6 +45,7 @@ def rollout(
     warmup_frames: int | None = None,
     *,
     controls: Control | None = None,
+    tune: bool = True,
 ) -> Trajectory:
     """Continues scenes, and brings the result to the host.
 
@@ -51,6 +54,7 @@ def rollout(
         num_frames: in all, with the warm-up.
         warmup_frames: how many of each scene's first frames are given. All are, by default.
         controls: as for `step`, with a leading axis of steps, and the bodies scene after scene.
+        tune: lets a GPU's compiler look for the fastest kernels. False gives the first result sooner, and slower steps.
 
     Returns:
         A mapping of NumPy arrays, such as `positions` [scenes, frames, bodies, 3] in m.
@@ -73,24 +77,30 @@ def rollout(
         Drive(num_frames - count, Control._make(x if x is None else np.asarray(x)[:, first:stop] for x in controls))
         for count, (first, stop) in zip(given, itertools.pairwise(ends), strict=True)
     ]
-    paths = run_scenes(model, scenes, frames, drives)
+    paths = run_scenes(model, scenes, frames, drives, tune=tune)
     for index, path in enumerate(paths):
         check_path(path, given[index], f"scene {index}" if len(scenes) > 1 else "the scene")
     return Trajectory(batch, max(given), paths)
 
 
 @collector_paused()
-def run_scenes(model: Model, scenes: Sequence[Scene], frames: slice, drives: Sequence[Drive]) -> list[Path]:
+def run_scenes(
+    model: Model, scenes: Sequence[Scene], frames: slice, drives: Sequence[Drive], *, tune: bool
+) -> list[Path]:
     """Continues scenes that the model has read and checked, each by its own drive. Paths go to `check_path`."""
     kinds = [(own.gravity, own.floor and own.floor._replace(height=0.0)) if own.is_exact else None for own in scenes]
     paths: dict[int, Path] = {}
-    for indices in _shards(sizes_of(scenes, paired=model.network.shapes_type.paired), kinds):
-        found = _run(model, [scenes[index] for index in indices], frames, [drives[index] for index in indices])
-        paths |= {index: path.cut(steps=slice(drives[index].steps)) for index, path in zip(indices, found, strict=True)}
+    sizes = sizes_of(scenes, paired=model.network.shapes_type.paired)
+    with solver_device(jax.tree.leaves(model), sizes.bodies) if model.network.limits.solver else nullcontext():
+        for shard in _shards(sizes, kinds):
+            found = _run(model, [scenes[index] for index in shard], frames, [drives[index] for index in shard], tune)
+            paths |= {
+                index: path.cut(steps=slice(drives[index].steps)) for index, path in zip(shard, found, strict=True)
+            }
     return [paths[index] for index in range(len(scenes))]
 
 
-def _run(model: Model, scenes: Sequence[Scene], frames: slice, drives: Sequence[Drive]) -> Iterator[Path]:
+def _run(model: Model, scenes: Sequence[Scene], frames: slice, drives: Sequence[Drive], tune: bool) -> Iterator[Path]:
     shapes, solver, precision = model.network.shapes_type, model.network.limits.solver, resolve(model.precision)
     capacity = solver_capacity(shared_capacity(sizes_of(scenes, paired=False))) if solver else None
     world, state, placement = pack(scenes, shapes, frames, capacity)
@@ -98,7 +108,7 @@ def _run(model: Model, scenes: Sequence[Scene], frames: slice, drives: Sequence[
     if solver:
         path = run_solver(network, world, state, _in_slots(drives, placement), steps=steps, precision=precision)
     else:
-        path = run_chunks(network, world, state, steps=steps, precision=precision, tuned=model.network.tuned)
+        path = run_chunks(network, world, state, steps=steps, precision=precision, tuned=tune and model.network.tuned)
     return by_scene(path, placement)
 
 

@@ -278,7 +278,7 @@ def model_poses(model: Model, batch: Batch, case: EvalCase, *, checked: bool = T
         model.network.limits.check_control(drive.controls)
     check_starts(model, scenes, slice(-2, None))
     by_scene = []
-    paths = run_scenes(model, scenes, slice(-2, None), drives)
+    paths = run_scenes(model, scenes, slice(-2, None), drives, tune=False)
     for recording, scene, path in zip(case.recordings, scenes, paths, strict=True):
         if checked:
             check_path(path, case.warmup, f"scene {recording.name}")

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx, struct
 from jaxtyping import Array
 
-from rigidformer_jax.backend import UNTUNED, KernelForm, Precision, kernel_form, resolve
+from rigidformer_jax.backend import UNTUNED, CompilerOptions, KernelForm, Precision, kernel_form, quick_options, resolve
 from rigidformer_jax.errors import InputError, check_model_size, import_named
 from rigidformer_jax.networks.compact.network import Compact
 from rigidformer_jax.networks.completion.network import Completion
@@ -169,6 +169,11 @@ class Model:
     def params(self) -> Tensors:
         """The trainable arrays by tensor name, such as `decoder.layers.0.out.kernel`: no statistics, no constants."""
         return self.network.tensors(nnx.Param)
+
+    @property
+    def compiler_options(self) -> CompilerOptions:
+        """For your outermost `jax.jit`, above all around a gradient. A GPU's compiler then searches for no kernels."""
+        return quick_options(solver=self.network.limits.solver)
 
     def with_params(self, params: Mapping[str, Array]) -> "Model":
         """A new model, also under `jax.jit` and `jax.grad`. Its `source` says that it was changed.

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from rigidformer_jax.backend import quick_options
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.data.sampling.rollouts import RolloutPacker, Rollouts, RolloutSampler, RolloutSettings
 from rigidformer_jax.data.sampling.solver_packing import ColliderPacker
@@ -218,15 +219,15 @@ def _problem(batches: Sequence[_Batch], table_at: Callable[[Vector], np.ndarray]
     """Its residuals are a position's and a rotation's in turn."""
     weight = np.concatenate([(batch.weight * (batch.left[..., 0] > 0)).ravel() for batch, _ in batches])
     batches, counts = jax.device_put(batches), weight > 0
+    compiled = jax.jit(_residuals, compiler_options=quick_options(solver=True))
 
     def residuals_at(x: Vector) -> Residuals:
-        found = [_residuals(np.float32(table_at(x)), *batch) for batch in batches]
+        found = [compiled(np.float32(table_at(x)), *batch) for batch in batches]
         return np.concatenate([np.asarray(each).reshape(-1, 2, 3) for each in found])[counts].reshape(-1, 3)
 
     return Problem(residuals_at, np.repeat(weight[counts], 2) / (2 * weight.sum()), *bounds)
 
 
-@jax.jit
 def _residuals(table: Float[Array, "bodies 6"], batch: Rollouts, body: Int[Array, " O"]) -> Float[Array, "steps O 2 3"]:
     (world, states), own = batch.unpack(), table[body]
     shapes = world.shapes.replace(moments=own[:, 3:])

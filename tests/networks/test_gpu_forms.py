@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import rigidformer_jax as rf
 from rigidformer_jax import backend
 from rigidformer_jax.geometry.quaternions import product, rotation_matrix
 from rigidformer_jax.networks import layers
@@ -60,10 +61,29 @@ def test_the_first_of_equal_maxima_takes_the_whole_gradient(written_for, monkeyp
 def test_the_compiler_knows_every_option_for_a_gpu(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(jax, "default_backend", lambda: "gpu")
-        options = backend.update_options()
-        for bodies, solver in ((8, False), (800, False), (8, True)):
-            options |= backend.rollout_options("high", bodies=bodies, tuned=True, solver=solver)
+        options = backend.update_options() | rf.load("hybrid").compiler_options
+        for bodies, tuned in ((8, True), (800, True), (8, False)):
+            options |= backend.rollout_options("high", bodies=bodies, tuned=tuned, solver=False)
     assert jax.jit(lambda x: x + 1, compiler_options=options)(1) == 2
+
+
+def test_forms_are_those_of_the_device_that_the_user_chose(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert backend.resolve("high") == "high"
+    for chosen in ("cpu", jax.devices("cpu")[0]):
+        with jax.default_device(chosen):
+            assert backend.resolve("high") == "highest" and backend.update_options() == {}
+
+
+@pytest.mark.parametrize(
+    ("bodies", "is_placed", "on_host"),
+    [([32], False, True), ([3] * 64, False, True), ([33], False, False), ([3] * 99, False, False), ([3], True, False)],
+)
+def test_a_solver_keeps_a_few_small_scenes_on_the_host(bodies, is_placed, on_host, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    weights = jax.device_put([np.ones(2)], jax.devices()[0] if is_placed else None)
+    with backend.solver_device(weights, np.array(bodies)):
+        assert (backend.slots_per_core() is not None) == on_host
 
 
 def test_the_pools_gradient_scatters_nothing_and_keeps_nothing_for_each_point(monkeypatch):

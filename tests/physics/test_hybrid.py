@@ -93,6 +93,14 @@ def test_a_scene_moves_in_a_batch_as_it_does_alone(seed):
         np.testing.assert_allclose(positions[:, : len(scene.bodies)], alone, atol=1e-3)
 
 
+def test_beside_a_gpu_a_small_scene_moves_exactly_as_without_one(monkeypatch):
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = run(crash(0), 19)["positions"]
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr("rigidformer_jax.backend.UNTUNED", {"a GPU's option": "is refused"})
+    np.testing.assert_array_equal(run(crash(0), 19)["positions"], expected)
+
+
 @given(st.lists(st.lists(st.integers(1, 3), min_size=1, max_size=9), min_size=1, max_size=40))
 def test_the_shards_of_a_batch_have_one_size_and_each_body_keeps_its_parts(parts):
     scenes = [row_of(tuple(counts)) for counts in parts]
