@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import importlib
-from typing import Any, Literal, get_args
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, get_args
 
 import jax
 import numpy as np
@@ -18,6 +19,7 @@ from rigidformer_jax.jax_fixes import WITHOUT_CPU_LIBRARY
 Precision = Literal["highest", "high", "bfloat16"]
 KernelForm = Literal["plain", "split", "transposed"]
 CompilerOptions = dict[str, Any]
+Result = TypeVar("Result")
 
 # Up to this many bodies, a step takes the time of reading the weights and not that of the arithmetic.
 _FEW_BODIES = 32
@@ -52,11 +54,28 @@ def _on_gpu() -> bool:
     return _platform() == "gpu"
 
 
+def are_placed(arrays: list[jax.Array]) -> bool:
+    """Whether any was put on a particular device, where JAX then runs whatever reads it."""
+    return any(getattr(array, "committed", False) for array in arrays)
+
+
+def with_callers_settings(function: Callable[..., Result]) -> Callable[..., Result]:
+    """For another thread, which would not inherit them."""
+    in_float64, device = (jax.config.values[name] for name in ("jax_enable_x64", "jax_default_device"))
+
+    def call(*args: object) -> Result:
+        with jax.enable_x64(in_float64), jax.default_device(device):
+            return function(*args)
+
+    return call
+
+
 def solver_device(weights: list[jax.Array], bodies: Int[np.ndarray, " scenes"]) -> contextlib.AbstractContextManager:
     """A few small scenes stay on the host, unless the user has chosen a device. A GPU would only launch kernels."""
-    is_chosen = jax.config.values["jax_default_device"] or any(getattr(x, "committed", False) for x in weights)
+    is_chosen = jax.config.values["jax_default_device"] or are_placed(weights)
+    is_small = bodies.max() <= 16 and bodies.sum() <= 256
     has_host = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
-    if _on_gpu() and has_host and not is_chosen and bodies.max() <= _FEW_BODIES and bodies.sum() <= 8 * _FEW_BODIES:
+    if _on_gpu() and has_host and not is_chosen and is_small:
         return jax.default_device(jax.local_devices(backend="cpu")[0])
     return contextlib.nullcontext()
 

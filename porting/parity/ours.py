@@ -17,7 +17,7 @@ from rigidformer_jax.dynamics.advance import Step
 from rigidformer_jax.dynamics.chunks import run_chunks
 from rigidformer_jax.dynamics.rollout import by_scene
 from rigidformer_jax.dynamics.trajectory import Trajectory
-from rigidformer_jax.networks.model import Flat, fold, settings_of
+from rigidformer_jax.networks.model import Model, settings_of
 from rigidformer_jax.networks.network import Mode, Prediction
 from rigidformer_jax.networks.rigidformer.network import Context, RigidFormer
 from rigidformer_jax.networks.rigidformer.points import Points, point_inputs
@@ -51,9 +51,9 @@ class _Watched(RigidFormer):
 def _rollout(network: RigidFormer, batch: Batch) -> tuple[Arrays, Choices]:
     warmup = min(WARMUP_FRAMES, batch.scenes[0].num_frames)
     world, state, placement = pack(batch.scenes, Points, slice(warmup - 2, warmup))
-    folded = fold(Flat.of(_Watched.of(network.config, network.tensors())), "highest")
+    model = Model(_Watched.of(network.config, network.tensors()), (), 0, "parity", "highest")
     _Watched.seen.clear()
-    path = run_chunks(folded, world, state, steps=ROLLOUT_STEPS, precision="highest")
+    path = run_chunks(model, world, state, steps=ROLLOUT_STEPS)
     jax.effects_barrier()
     seen = padded_points(np.concatenate(_Watched.seen[:ROLLOUT_STEPS]), batch, placement)
     trajectory = Trajectory(batch, warmup, list(by_scene(path, placement)))

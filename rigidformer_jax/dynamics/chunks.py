@@ -10,11 +10,18 @@ import loky
 import numpy as np
 from jaxtyping import Float, Int
 
-from rigidformer_jax.backend import Precision, quick_options, rollout_options, slots_per_core
+from rigidformer_jax.backend import (
+    Precision,
+    quick_options,
+    resolve,
+    rollout_options,
+    slots_per_core,
+    with_callers_settings,
+)
 from rigidformer_jax.dynamics.advance import unroll
 from rigidformer_jax.dynamics.trajectory import Path
 from rigidformer_jax.networks.hybrid.colliders import Colliders
-from rigidformer_jax.networks.model import Flat
+from rigidformer_jax.networks.model import Flat, Model
 from rigidformer_jax.scene.checks import Properties
 from rigidformer_jax.scene.environment import NO_CONTROL, Control
 from rigidformer_jax.world.capacity import Capacity
@@ -62,21 +69,25 @@ def _compiled_chunk(**options: object) -> jax.stages.Wrapped:
 
 
 def run_chunks(
-    network: Flat,
+    model: Model,
     world: PackedWorld,
     state: PackedState,
     *,
     steps: int,
-    precision: Precision,
-    tuned: bool = False,
+    tune: bool = False,
     drive: PackedDrive | None = None,
 ) -> Path:
     """All scenes in one program. A solver needs a `drive`."""
-    options = rollout_options(precision, bodies=len(world.mass), tuned=tuned, solver=drive is not None)
-    chunk, paths = _compiled_chunk(**options), []
+    precision, bodies, tuned = resolve(model.precision), len(world.mass), tune and model.network.tuned
+    chunk, paths = _compiled_chunk(**rollout_options(precision, bodies=bodies, tuned=tuned, solver=bool(drive))), []
     world, state = jax.device_put((world, state))
+
+    def inputs(first: int) -> tuple[PackedWorld, PackedState, PackedDrive, Precision]:
+        return world, state, drive.chunk(first) if drive else PackedDrive(), precision
+
+    network = model.folded(bodies=bodies, reader=lambda shapes: chunk.lower(shapes, *inputs(0)))
     for first in range(0, steps, CHUNK):
-        state, path = chunk(network, world, state, drive.chunk(first) if drive else PackedDrive(), precision)
+        state, path = chunk(network, *inputs(first))
         paths.append(jax.copy_to_host_async(path))
     return _joined(paths, axis=0).cut(steps=slice(steps))
 
@@ -93,25 +104,23 @@ def _groups_per_shard(groups: int, slots: int) -> int:
     return groups if most is None else min(groups, 1 << (max(1, most // slots).bit_length() - 1))
 
 
-def run_solver(
-    network: Flat, world: PackedWorld, state: PackedState, drive: PackedDrive, *, steps: int, precision: Precision
-) -> Path:
+def run_solver(model: Model, world: PackedWorld, state: PackedState, drive: PackedDrive, *, steps: int) -> Path:
     """A solver's kernels are too small to be shared among a CPU's cores, so each core takes scenes of its own."""
     groups, slots = world.layout.scene.shape
     if (each := _groups_per_shard(groups, slots)) == groups:
-        return run_chunks(network, world, state, steps=steps, precision=precision, drive=drive)
+        return run_chunks(model, world, state, steps=steps, drive=drive)
+    network, precision = model.folded(bodies=groups * slots), resolve(model.precision)
     spans = [slice(first * slots, (first + each) * slots) for first in range(0, groups, each)]
     chunk = _compiled_chunk(**quick_options(solver=True))
     whole = world.shapes.replace(hulls=jax.device_put(world.shapes.hulls))  # All shards read one copy of these.
     shards = zip(spans, whole.split(len(spans), scenes=each * world.layout.stride.shape[1]), strict=True)
     worlds = jax.device_put([_part_of(world, span, shapes) for span, shapes in shards])
     states = jax.device_put([jax.tree.map(lambda values, span=span: values[:, span], state) for span in spans])
-    in_float64, device = (jax.config.values[name] for name in ("jax_enable_x64", "jax_default_device"))
 
+    @with_callers_settings
     def advance(first: int, index: int) -> Path:
-        with jax.enable_x64(in_float64), jax.default_device(device):  # A thread does not inherit its caller's settings.
-            inputs = worlds[index], states[index], drive.chunk(first, spans[index])
-            states[index], path = chunk(network, *inputs, precision)
+        inputs = worlds[index], states[index], drive.chunk(first, spans[index])
+        states[index], path = chunk(network, *inputs, precision)
         return jax.device_get(path)  # Waiting keeps each core to one shard at a time.
 
     with ThreadPoolExecutor(loky.cpu_count()) as threads:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rigidformer_jax.backend import resolve, solver_device
+from rigidformer_jax.backend import solver_device
 from rigidformer_jax.dynamics.chunks import PackedDrive, run_chunks, run_solver, solver_capacity
 from rigidformer_jax.dynamics.step import check_starts, read_batch
 from rigidformer_jax.dynamics.trajectory import Path, Trajectory
@@ -101,14 +101,14 @@ def run_scenes(
 
 
 def _run(model: Model, scenes: Sequence[Scene], frames: slice, drives: Sequence[Drive], tune: bool) -> Iterator[Path]:
-    shapes, solver, precision = model.network.shapes_type, model.network.limits.solver, resolve(model.precision)
+    shapes, solver = model.network.shapes_type, model.network.limits.solver
     capacity = solver_capacity(shared_capacity(sizes_of(scenes, paired=False))) if solver else None
     world, state, placement = pack(scenes, shapes, frames, capacity)
-    network, steps = model.folded(bodies=placement.num_slots), max(drive.steps for drive in drives)
+    steps = max(drive.steps for drive in drives)
     if solver:
-        path = run_solver(network, world, state, _in_slots(drives, placement), steps=steps, precision=precision)
+        path = run_solver(model, world, state, _in_slots(drives, placement), steps=steps)
     else:
-        path = run_chunks(network, world, state, steps=steps, precision=precision, tuned=tune and model.network.tuned)
+        path = run_chunks(model, world, state, steps=steps, tune=tune)
     return by_scene(path, placement)
 
 

@@ -38,6 +38,7 @@ def _bits(x: Float[Array, "*shape"]) -> Int[Array, "*shape"]:
     return x.view(f"int{8 * x.itemsize}")
 
 
+@jax.jit
 def _squared_distance(a: Float[Array, "3 ..."], b: Float[Array, "3 ..."]) -> Int[Array, "..."]:
     # Subtracting first stays accurate far from the origin, where |a|^2 + |b|^2 - 2 a.b does not.
     return _bits((a[0] - b[0]) ** 2 + (a[1] - b[1]) ** 2 + (a[2] - b[2]) ** 2)

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
 import jax
@@ -11,7 +12,17 @@ import numpy as np
 from flax import nnx, struct
 from jaxtyping import Array
 
-from rigidformer_jax.backend import UNTUNED, CompilerOptions, KernelForm, Precision, kernel_form, quick_options, resolve
+from rigidformer_jax.backend import (
+    UNTUNED,
+    CompilerOptions,
+    KernelForm,
+    Precision,
+    are_placed,
+    kernel_form,
+    quick_options,
+    resolve,
+    with_callers_settings,
+)
 from rigidformer_jax.errors import InputError, check_model_size, import_named
 from rigidformer_jax.networks.compact.network import Compact
 from rigidformer_jax.networks.completion.network import Completion
@@ -50,6 +61,18 @@ def fold(flat: Flat, precision: Precision, form: KernelForm = "plain") -> Flat:
 
 
 compiled_fold = jax.jit(fold, static_argnums=(1, 2), compiler_options=UNTUNED)
+Reader = Callable[[Flat], jax.stages.Lowered]  # lowers a program that reads a folded network of these shapes
+
+
+def _fold_beside(reader: Reader | None, flat: Flat, precision: Precision, form: KernelForm) -> Flat:
+    """Compiles the reader meanwhile, and JAX keeps it for its first call."""
+    if reader is None or are_placed(flat.leaves):  # For placed weights, that call would need another program.
+        return compiled_fold(flat, precision, form)
+    lowered = reader(compiled_fold.eval_shape(flat, precision, form))
+    with ThreadPoolExecutor(1) as thread:
+        folded = thread.submit(with_callers_settings(compiled_fold), flat, precision, form)
+        lowered.compile()
+    return folded.result()
 
 
 class Folds:
@@ -59,14 +82,14 @@ class Folds:
         self._last = Flat(*jax.tree.flatten(None))
         self._forms: dict[tuple[Precision, KernelForm], Flat] = {}
 
-    def of(self, flat: Flat, precision: Precision, form: KernelForm) -> Flat:
+    def of(self, flat: Flat, precision: Precision, form: KernelForm, reader: Reader | None) -> Flat:
         # An edit replaces a JAX array, but can change a NumPy array in place and leave no sign.
         if not all(isinstance(weight, jax.Array) for weight in flat.leaves):
             return compiled_fold(flat, precision, form)
         if flat.structure != self._last.structure or not all(map(operator.is_, flat.leaves, self._last.leaves)):
             self._last, self._forms = flat, {}
         if (precision, form) not in self._forms:
-            self._forms[precision, form] = compiled_fold(flat, precision, form)
+            self._forms[precision, form] = _fold_beside(reader, flat, precision, form)
         return self._forms[precision, form]
 
 
@@ -197,10 +220,10 @@ class Model:
     def _folds(self) -> Folds:
         return Folds()
 
-    def folded(self, *, bodies: int) -> Flat:
+    def folded(self, *, bodies: int, reader: Reader | None = None) -> Flat:
         """The network, as it is now, in its fastest form for steps of this many bodies."""
         precision = resolve(self.precision)
-        return self._folds.of(Flat.of(self.network), precision, kernel_form(precision, bodies=bodies))
+        return self._folds.of(Flat.of(self.network), precision, kernel_form(precision, bodies=bodies), reader)
 
     def trainable(self) -> "Model":
         """True for each parameter, and False for statistics and constants: a `mask` for optax's weight decay."""

@@ -5,6 +5,7 @@ import functools
 import json
 import zlib
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -61,22 +62,32 @@ def save(model: Model, path: PathLike, *, source: str | None = None) -> None:
 
 
 def load_weights(path: PathLike, network: NetworkName = None) -> Model:
-    with naming(path):
-        about, tensors, checksum = _read_verified(path)
+    with naming(path), ThreadPoolExecutor(1) as thread:
+        about, tensors = _read(path)
+        stored = about.pop("crc32", None)
+        found = thread.submit(crc32, tensors, seed := _seed(about, tensors))
         try:
-            check_format_version(about["format_version"], FORMAT_VERSION)
-            kind, config = read_settings(about["model"], network)
-            scale = Scale(**about["scale"]) if "scale" in about else None
-            trained_for = tuple(about["strides"]), float(about["frame_rate"]), str(about["source"])
-            if (view := about.get("view", "full")) not in VIEWS:
-                raise InputError(f"its view is {view!r}, but it must be one of {', '.join(VIEWS)}.")
-        except (KeyError, TypeError):
-            raise InputError(_FOREIGN) from None
+            model = _model(about, tensors, network)
+        finally:  # Damage is the cause of whatever else is wrong.
+            if stored not in (None, found.result()):
+                raise InputError(
+                    "it is damaged: its content does not match its checksum. Copy, export or convert it again."
+                )
+    return dataclasses.replace(model, checksum=Checksum(model.source, seed, found.result()))
 
-        check_tensors(tensors, _shapes(kind.blank(config).tensors()))
-        return Model(
-            kind.of(config, jax.device_put(tensors)).at_scale(scale), *trained_for, view=view, checksum=checksum
-        )
+
+def _model(about: Mapping[str, Any], tensors: dict[str, np.ndarray], network: NetworkName) -> Model:
+    try:
+        check_format_version(about["format_version"], FORMAT_VERSION)
+        kind, config = read_settings(about["model"], network)
+        scale = Scale(**about["scale"]) if "scale" in about else None
+        trained_for = tuple(about["strides"]), float(about["frame_rate"]), str(about["source"])
+        if (view := about.get("view", "full")) not in VIEWS:
+            raise InputError(f"its view is {view!r}, but it must be one of {', '.join(VIEWS)}.")
+    except (KeyError, TypeError):
+        raise InputError(_FOREIGN) from None
+    check_tensors(tensors, _shapes(kind.blank(config).tensors()))
+    return Model(kind.of(config, jax.device_put(tensors)).at_scale(scale), *trained_for, view=view)
 
 
 def check_tensors(tensors: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[int, ...]]) -> None:
@@ -91,8 +102,8 @@ def check_tensors(tensors: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[
             raise InputError(f"tensor {name} is not finite.")
 
 
-def _read_verified(path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray], Checksum]:
-    """A file's metadata and tensors. They must match its checksum, if it has one."""
+def _read(path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """A file's metadata and tensors."""
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             about, names = json.loads((file.metadata() or {}).get(_KEY, "null")), file.keys()
@@ -108,11 +119,7 @@ def _read_verified(path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray
         raise InputError(f"not a complete .safetensors file ({error}).") from None
     except json.JSONDecodeError:
         raise InputError(_FOREIGN) from None
-    stored = about.pop("crc32", None)
-    checksum = Checksum(str(about.get("source")), seed := _seed(about, tensors), crc32(tensors, seed))
-    if stored not in (None, checksum.crc32):
-        raise InputError("it is damaged: its content does not match its checksum. Copy, export or convert it again.")
-    return about, tensors, checksum
+    return about, tensors
 
 
 def _shapes(tensors: Mapping[str, Array | np.ndarray]) -> dict[str, tuple[int, ...]]:

@@ -77,7 +77,7 @@ def test_forms_are_those_of_the_device_that_the_user_chose(monkeypatch):
 
 @pytest.mark.parametrize(
     ("bodies", "is_placed", "on_host"),
-    [([32], False, True), ([3] * 64, False, True), ([33], False, False), ([3] * 99, False, False), ([3], True, False)],
+    [([16], False, True), ([3] * 64, False, True), ([17], False, False), ([3] * 99, False, False), ([3], True, False)],
 )
 def test_a_solver_keeps_a_few_small_scenes_on_the_host(bodies, is_placed, on_host, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")

@@ -49,6 +49,21 @@ def test_unchanged_weights_are_folded_once():
     assert converted().folded(bodies=2) is converted().folded(bodies=2)
 
 
+@pytest.mark.parametrize("device", [None, jax.devices()[0]], ids=["anywhere", "placed"])
+def test_a_program_that_reads_folded_weights_compiles_once(device, caplog):
+    model = jax.device_put(converted(), device)
+
+    @jax.jit
+    def reading(flat):
+        return flat.unflatten().predictor.out.offset
+
+    with jax.log_compiles():
+        folded = model.folded(bodies=2, reader=reading.lower)
+        early = caplog.text.count("XLA compilation of jit(reading)")
+        np.testing.assert_array_equal(reading(folded), model.network.predictor.out.offset)
+    assert (early, caplog.text.count("XLA compilation of jit(reading)")) == (device is None, 1)
+
+
 def test_statistics_and_frequencies_get_no_gradient_through_a_rollout():
     model, start = converted(), rf.Start.of(converted(), SCENE)
     fixed = model.network.tensors().keys() - model.network.tensors(nnx.Param).keys()
