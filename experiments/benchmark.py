@@ -51,7 +51,8 @@ def _our_jobs(sections: list[str], preset: str, data: Path, weights: Path) -> It
             f"step, {TABLE[0]}, two cores", partial(ours.step_time_on_two_cores, TABLE[0], data, weights), _CPU_ONLY
         )
     if "waiting" in sections:
-        yield Job("first rollout", partial(waiting.first_rollout, data, weights))
+        yield Job("first rollout, predict", partial(waiting.first_rollout, data, weights, False))
+        yield Job("first rollout, Python", partial(waiting.first_rollout, data, weights, True))
         yield Job("first update", partial(waiting.first_update, preset, data))
 
 

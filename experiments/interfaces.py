@@ -25,7 +25,7 @@ import jax.numpy as jnp
 
 import rigidformer_jax as rf
 from experiments.speed import throws
-from experiments.speed.ours import logged_seconds, user_scan
+from experiments.speed.ours import logged_seconds, updating_in_turn, user_scan
 from experiments.speed.turns import Job, Result, Turn, median_seconds, report, run_jobs, timed
 from experiments.speed.workloads import write_weights
 from rigidformer_jax.cli.main import main as command_line
@@ -151,10 +151,11 @@ def measure(cell: Cell, is_cached: bool, turn: Turn) -> Result:
         _, waited = timed(lambda: call(next(outputs)))
         if not is_cached:
             return {"first": waited}
-        turn()
         if cell.interface not in ("train", "finetune"):
+            turn()
             return {"cached": waited, "steady": median_seconds(lambda: call(next(outputs)), 1)}
-        call(Path(folder, "0"), 1 + _UPDATES[jax.default_backend()])
+        with updating_in_turn(turn):
+            call(Path(folder, "0"), 1 + _UPDATES[jax.default_backend()])
         return {"cached": waited, "steady": statistics.median(logged_seconds(Path(folder, "0"))[2:])}
 
 

@@ -5,6 +5,7 @@ import json
 import statistics
 import tempfile
 from concurrent.futures import wait
+from contextlib import AbstractContextManager
 from pathlib import Path
 from unittest import mock
 
@@ -100,14 +101,19 @@ def update_time(preset: str, dataset: str, windows: int, data: Path, turn: Turn)
     config.data.update(name=dataset, dir=str(data))
     config.training.update(batch_size=windows, updates_per_epoch=1000)
     config.run.log_every = _SETTLING
+    with tempfile.TemporaryDirectory() as folder, updating_in_turn(turn):
+        train(config, Path(folder), load=rf.load, stop_after=_SETTLING + _TIMED)
+        return {"ms": 1e3 * statistics.fmean(logged_seconds(Path(folder))[1:])} | _memory()
+
+
+def updating_in_turn(turn: Turn) -> AbstractContextManager:
+    """Makes a run wait for its turn once its programs are compiled."""
 
     def wait_for_turn(prefetcher: Prefetcher) -> None:
         wait(prefetcher.compile_ahead())
         turn()
 
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Prefetcher, "wait_until_ready", wait_for_turn):
-        train(config, Path(folder), load=rf.load, stop_after=_SETTLING + _TIMED)
-        return {"ms": 1e3 * statistics.fmean(logged_seconds(Path(folder))[1:])} | _memory()
+    return mock.patch.object(Prefetcher, "wait_until_ready", wait_for_turn)
 
 
 def logged_seconds(run: Path) -> list[float]:
