@@ -34,8 +34,6 @@ from rigidformer_jax.networks.rigidformer.config import NetworkConfig
 MODELS = ("released", "small", "compact", "hybrid")
 _RECIPES = {"released": "movi_a", "small": "small", "compact": "compact"}
 _STEPS, _GRADIENT_STEPS = 48, 8
-# The log runs behind the updates. A GPU has done a few before the first is logged, and their intervals say nothing.
-_UPDATES = {"cpu": 4, "gpu": 40}
 
 
 class Cell(NamedTuple):
@@ -154,8 +152,10 @@ def measure(cell: Cell, is_cached: bool, turn: Turn) -> Result:
         if cell.interface not in ("train", "finetune"):
             turn()
             return {"cached": waited, "steady": median_seconds(lambda: call(next(outputs)), 1)}
+        # The log runs behind the updates. Of quick ones, a few are done before the first is logged.
+        updates = 40 if jax.default_backend() == "gpu" and cell.model != "hybrid" else 4
         with updating_in_turn(turn):
-            call(Path(folder, "0"), 1 + _UPDATES[jax.default_backend()])
+            call(Path(folder, "0"), 1 + updates)
         return {"cached": waited, "steady": statistics.median(logged_seconds(Path(folder, "0"))[2:])}
 
 
