@@ -119,9 +119,10 @@ def quick_options(*, solver: bool) -> CompilerOptions:
     return dict(WITHOUT_CPU_LIBRARY) if solver and jax.__version_info__ < (0, 13) else {}
 
 
-def rollout_options(precision: Precision, *, bodies: int, tuned: bool, solver: bool) -> CompilerOptions:
-    if solver or not _on_gpu():
-        return quick_options(solver=solver)
+def rollout_options(precision: Precision, *, bodies: int, tuned: bool) -> CompilerOptions:
+    """For a learned network. A solver has `quick_options`."""
+    if not _on_gpu():
+        return {}
     # Split kernels are aligned already. That pass would copy their inputs and outputs to pad the rows as well.
     skipped = [_PADDING] * (precision == "high") + [_NORM_KERNELS] * (not tuned)
     # Many kernels are too small to fill the card, so those that do not depend on each other run side by side.

@@ -10,14 +10,7 @@ import loky
 import numpy as np
 from jaxtyping import Float, Int
 
-from rigidformer_jax.backend import (
-    Precision,
-    quick_options,
-    resolve,
-    rollout_options,
-    slots_per_core,
-    with_callers_settings,
-)
+from rigidformer_jax.backend import Precision, resolve, rollout_options, slots_per_core, with_callers_settings
 from rigidformer_jax.dynamics.advance import unroll
 from rigidformer_jax.dynamics.trajectory import Path
 from rigidformer_jax.networks.hybrid.colliders import Colliders
@@ -79,7 +72,8 @@ def run_chunks(
 ) -> Path:
     """All scenes in one program. A solver needs a `drive`."""
     precision, bodies, tuned = resolve(model.precision), len(world.mass), tune and model.network.tuned
-    chunk, paths = _compiled_chunk(**rollout_options(precision, bodies=bodies, tuned=tuned, solver=bool(drive))), []
+    options = rollout_options(precision, bodies=bodies, tuned=tuned) if drive is None else model.compiler_options
+    chunk, paths = _compiled_chunk(**options), []
     world, state = jax.device_put((world, state))
 
     def inputs(first: int) -> tuple[PackedWorld, PackedState, PackedDrive, Precision]:
@@ -111,7 +105,7 @@ def run_solver(model: Model, world: PackedWorld, state: PackedState, drive: Pack
         return run_chunks(model, world, state, steps=steps, drive=drive)
     network, precision = model.folded(bodies=groups * slots), resolve(model.precision)
     spans = [slice(first * slots, (first + each) * slots) for first in range(0, groups, each)]
-    chunk = _compiled_chunk(**quick_options(solver=True))
+    chunk = _compiled_chunk(**model.compiler_options)
     whole = world.shapes.replace(hulls=jax.device_put(world.shapes.hulls))  # All shards read one copy of these.
     shards = zip(spans, whole.split(len(spans), scenes=each * world.layout.stride.shape[1]), strict=True)
     worlds = jax.device_put([_part_of(world, span, shapes) for span, shapes in shards])

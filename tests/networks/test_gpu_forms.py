@@ -63,7 +63,7 @@ def test_the_compiler_knows_every_option_for_a_gpu(monkeypatch):
         patch.setattr(jax, "default_backend", lambda: "gpu")
         options = backend.update_options() | rf.load("hybrid").compiler_options
         for bodies, tuned in ((8, True), (800, True), (8, False)):
-            options |= backend.rollout_options("high", bodies=bodies, tuned=tuned, solver=False)
+            options |= backend.rollout_options("high", bodies=bodies, tuned=tuned)
     assert jax.jit(lambda x: x + 1, compiler_options=options)(1) == 2
 
 
