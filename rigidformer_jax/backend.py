@@ -3,14 +3,14 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeVar, get_args
 
 import jax
-import numpy as np
+import loky
 import threadpoolctl
 from jax.experimental.layout import Layout, with_layout_constraint
-from jaxtyping import Int
 
 from rigidformer_jax.errors import InputError
 from rigidformer_jax.files import cache_dir
@@ -19,6 +19,7 @@ from rigidformer_jax.jax_fixes import WITHOUT_CPU_LIBRARY
 Precision = Literal["highest", "high", "bfloat16"]
 KernelForm = Literal["plain", "split", "transposed"]
 CompilerOptions = dict[str, Any]
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # Up to this many bodies, a step takes the time of reading the weights and not that of the arithmetic.
@@ -54,7 +55,11 @@ def _on_gpu() -> bool:
     return _platform() == "gpu"
 
 
-def are_placed(arrays: list[jax.Array]) -> bool:
+def on_cpu() -> bool:
+    return _platform() == "cpu"
+
+
+def are_placed(arrays: Sequence[jax.Array]) -> bool:
     """Whether any was put on a particular device, where JAX then runs whatever reads it."""
     return any(getattr(array, "committed", False) for array in arrays)
 
@@ -70,10 +75,25 @@ def with_callers_settings(function: Callable[..., Result]) -> Callable[..., Resu
     return call
 
 
-def solver_device(weights: list[jax.Array], bodies: Int[np.ndarray, " scenes"]) -> contextlib.AbstractContextManager:
-    """A few small scenes stay on the host, unless the user has chosen a device. A GPU would only launch kernels."""
+def map_on_cores(function: Callable[[Item], Any], items: Iterable[Item]) -> list[Any]:
+    """A solver's kernels are too small to be shared among a CPU's cores, so each core takes items of its own."""
+    # Waiting keeps each core to one item at a time.
+    finished = with_callers_settings(lambda item: jax.block_until_ready(function(item)))
+    with ThreadPoolExecutor(loky.cpu_count()) as threads:
+        return list(threads.map(finished, items))
+
+
+def solver_device(
+    weights: Sequence[jax.Array] = (), *, bodies: float, largest: int
+) -> contextlib.AbstractContextManager:
+    """A few small scenes stay on the host, unless the user has chosen a device. A GPU would only launch kernels.
+
+    Args:
+        bodies: of all scenes that are solved together.
+        largest: the most in one scene.
+    """
     is_chosen = jax.config.values["jax_default_device"] or are_placed(weights)
-    is_small = bodies.max() <= 16 and bodies.sum() <= 256
+    is_small = largest <= 16 and bodies <= 256
     has_host = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
     if _on_gpu() and has_host and not is_chosen and is_small:
         return jax.default_device(jax.local_devices(backend="cpu")[0])
@@ -85,7 +105,7 @@ def resolve(precision: str) -> Precision:
     if precision not in get_args(Precision):
         raise InputError(f"precision is {precision!r}, but it must be one of {', '.join(get_args(Precision))}.")
     # Several 16-bit passes only pay where there are matrix units.
-    if precision == "high" and _platform() == "cpu":
+    if precision == "high" and on_cpu():
         return "highest"
     return "highest" if any(map(_lacks_bfloat16, jax.devices())) else precision  # type: ignore[return-value]
 
@@ -108,7 +128,7 @@ def kernel_form(precision: Precision, *, bodies: int) -> KernelForm:
     if precision == "high":
         return "split"
     few = bodies <= _FEW_BODIES
-    return "transposed" if few and precision == "highest" and _platform() == "cpu" else "plain"
+    return "transposed" if few and precision == "highest" and on_cpu() else "plain"
 
 
 def quick_options(*, solver: bool) -> CompilerOptions:
@@ -180,7 +200,7 @@ def contact_batches() -> tuple[int, int]:
 
 def slots_per_core() -> int | None:
     """The most bodies of different scenes that one core of a CPU solves together. A GPU takes all at once."""
-    return 128 if _platform() == "cpu" else None
+    return 128 if on_cpu() else None
 
 
 @functools.cache
@@ -196,7 +216,7 @@ def keep_lapack_to_one_thread() -> None:
 
 def clouds_at_once() -> int:
     """A GPU needs this many point clouds to be busy, and a CPU is fastest on what stays in its cache."""
-    return 4 if _platform() == "cpu" else 512
+    return 4 if on_cpu() else 512
 
 
 def prunes_search(partners: int) -> bool:

@@ -1,16 +1,14 @@
 """Runs a packed world for any number of steps, as repeats of one compiled scan, on a device or on a CPU's cores."""
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import loky
 import numpy as np
 from jaxtyping import Float, Int
 
-from rigidformer_jax.backend import Precision, resolve, rollout_options, slots_per_core, with_callers_settings
+from rigidformer_jax.backend import Precision, map_on_cores, resolve, rollout_options, slots_per_core
 from rigidformer_jax.dynamics.advance import unroll
 from rigidformer_jax.dynamics.trajectory import Path
 from rigidformer_jax.networks.hybrid.colliders import Colliders
@@ -99,7 +97,7 @@ def _groups_per_shard(groups: int, slots: int) -> int:
 
 
 def run_solver(model: Model, world: PackedWorld, state: PackedState, drive: PackedDrive, *, steps: int) -> Path:
-    """A solver's kernels are too small to be shared among a CPU's cores, so each core takes scenes of its own."""
+    """On a CPU, each core takes scenes of its own."""
     groups, slots = world.layout.scene.shape
     if (each := _groups_per_shard(groups, slots)) == groups:
         return run_chunks(model, world, state, steps=steps, drive=drive)
@@ -111,16 +109,12 @@ def run_solver(model: Model, world: PackedWorld, state: PackedState, drive: Pack
     worlds = jax.device_put([_part_of(world, span, shapes) for span, shapes in shards])
     states = jax.device_put([jax.tree.map(lambda values, span=span: values[:, span], state) for span in spans])
 
-    @with_callers_settings
     def advance(first: int, index: int) -> Path:
         inputs = worlds[index], states[index], drive.chunk(first, spans[index])
         states[index], path = chunk(network, *inputs, precision)
-        return jax.device_get(path)  # Waiting keeps each core to one shard at a time.
+        return path
 
-    with ThreadPoolExecutor(loky.cpu_count()) as threads:
-        chunks = [
-            list(threads.map(functools.partial(advance, first), range(len(spans)))) for first in range(0, steps, CHUNK)
-        ]
+    chunks = [map_on_cores(functools.partial(advance, first), range(len(spans))) for first in range(0, steps, CHUNK)]
     return _joined([_joined(paths, axis=1) for paths in chunks], axis=0).cut(steps=slice(steps))
 
 

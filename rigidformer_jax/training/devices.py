@@ -1,30 +1,34 @@
-"""Shards each update over all devices of all hosts, with `jax.pmap`."""
+"""Shards each update over all devices of all hosts with `jax.pmap`, or a solver's over the cores of one host."""
 
 import contextlib
 import ipaddress
+import math
 import os
 import re
 import socket
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import loky
 import numpy as np
 import psutil
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
-from rigidformer_jax.backend import update_options
+from rigidformer_jax.backend import map_on_cores, on_cpu, update_options
 from rigidformer_jax.data.sampling.packing import PackedWindows
 from rigidformer_jax.errors import InputError
-from rigidformer_jax.garbage import collector_paused
 from rigidformer_jax.networks.network import Tensors
 from rigidformer_jax.terminal import notify
-from rigidformer_jax.training.update import Trainer, TrainState
+from rigidformer_jax.training.update import Metrics, Trainer, TrainState
 
 Tree = TypeVar("Tree")
+# From the state, and the shards of the windows and of the wish to stop, to the next state and the report.
+Program = Callable[[TrainState, Any, Any], tuple[TrainState, Array]]
 
 _AXIS = "devices"
 
@@ -117,29 +121,28 @@ def together() -> Iterator[None]:
 class Devices:
     """Holds one copy of the state on every device, and runs updates on it."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    lag = 2  # The host reads an update's report this many updates later, so that the devices always have work in hand.
+
+    def __init__(self, trainer: Trainer, devices: Sequence[jax.Device] = ()) -> None:
         # pmap takes devices host by host, and so do the shards of a batch.
-        devices = sorted(jax.devices(), key=lambda device: device.process_index)
-        self.count = len(devices)
+        devices = sorted(devices or jax.devices(), key=lambda device: device.process_index)
+        self.count, self.unit = len(devices), f"{devices[0].platform} device"
         self.local = [index for index, device in enumerate(devices) if device.process_index == jax.process_index()]
         mesh = Mesh(np.array(devices), (_AXIS,))
         self._replicated, self._sharded = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ((), (_AXIS,)))
         # With several hosts, pmap lowers only for real arrays. These take no memory.
         self._placeholder = jax.tree.map(lambda x: np.broadcast_to(x.dtype.type(0), x.shape), trainer.state_shapes)
         self._metric_names: list[str] = []
-
-        def update(state: TrainState, windows: PackedWindows, stop: Array) -> tuple[TrainState, Array]:
-            state, metrics = trainer.update(state, windows, _AXIS)
-            self._metric_names = list(metrics)
-            # One array, so that a report is one transfer.
-            return state, jnp.stack([*metrics.values(), state.healthy, jax.lax.psum(stop, _AXIS)], dtype=jnp.float32)
-
-        self._learning_rate = trainer.learning_rate
+        self._trainer, self._first = trainer, devices[self.local[0]]
         self._start = jax.jit(trainer.start, out_shardings=self._replicated)
-        self._update = jax.pmap(update, _AXIS, in_axes=(None, 0, 0), out_axes=None, donate_argnums=0)
+
+    def _reporting(self, state: TrainState, metrics: Metrics, stops: Array) -> tuple[TrainState, Array]:
+        self._metric_names = list(metrics)
+        # One array, so that a report is one transfer.
+        return state, jnp.stack([*metrics.values(), state.healthy, stops], dtype=jnp.float32)
 
     def start(self, weights: Tensors) -> TrainState:
-        return self._start(*self.replicate((jax.device_get(weights), self._learning_rate)))
+        return self._start(*self.replicate((jax.device_get(weights), self._trainer.learning_rate)))
 
     def replicate(self, tree: Tree) -> Tree:
         return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, self._replicated, lambda _: x), tree)
@@ -154,10 +157,17 @@ class Devices:
         return jax.make_array_from_process_local_data(self._sharded, jax.tree.map(lambda *x: np.stack(x), *shards))
 
     def lower(self, shard: PackedWindows) -> jax.stages.Lowered:
-        """`(state, windows, stop) -> (state, report)` for shards shaped like this one."""
+        """For shards shaped like this one."""
+
+        def update(state: TrainState, windows: PackedWindows, stop: Array) -> tuple[TrainState, Array]:
+            return self._reporting(*self._trainer.update(state, windows, _AXIS), jax.lax.psum(stop, _AXIS))
+
+        mapped = jax.pmap(update, _AXIS, in_axes=(None, 0, 0), out_axes=None, donate_argnums=0)
         stacked = jax.tree.map(lambda x: np.stack([x] * len(self.local)), (shard, np.int32(0)))
-        with collector_paused():
-            return self._update.lower(self._placeholder, *stacked)
+        return mapped.lower(self._placeholder, *stacked)
+
+    def compile(self, lowered: jax.stages.Lowered) -> Program:
+        return _compiled(lowered, self._first, copies=1)
 
     def read(self, report: Float[Array, " values"]) -> Report:
         """Waits for the update that made `report`."""
@@ -165,19 +175,58 @@ class Devices:
         return Report(dict(zip(self._metric_names, values, strict=True)), bool(healthy), stops > 0)
 
 
+class Cores(Devices):
+    """Holds one state on the host. Each core differentiates a shard of rollouts, whose results are sums."""
+
+    lag = 0
+
+    def __init__(self, trainer: Trainer, count: int) -> None:
+        super().__init__(trainer, jax.devices("cpu")[:1])
+        self.count, self.unit, self.local = count, "cpu core", list(range(count))
+
+    def shard(self, shards: Sequence[Tree]) -> Any:
+        return jax.device_put(list(shards), self._replicated)
+
+    def lower(self, shard: PackedWindows) -> jax.stages.Lowered:
+        gradients = jax.jit(lambda *inputs: self._trainer.gradients(*inputs)[:2], out_shardings=self._replicated)
+        return gradients.lower(self._placeholder, shard)
+
+    def compile(self, lowered: jax.stages.Lowered) -> Program:
+        gradients = _compiled(lowered, self._first, copies=self.count)
+
+        @jax.jit
+        def apply(state: TrainState, shares: list, stops: list[Array]) -> tuple[TrainState, Array]:
+            gradient, losses = jax.tree.map(lambda *x: jnp.stack(x).sum(axis=0), *shares)
+            return self._reporting(*self._trainer.apply(state, gradient, losses, state.weights), stops[0])
+
+        return lambda state, shards, stops: apply(state, map_on_cores(partial(gradients, state), shards), stops)
+
+
+def devices_for(trainer: Trainer, *, batch_size: int) -> Devices:
+    if not (trainer.kind.limits.solver and on_cpu() and jax.process_count() == 1):
+        return Devices(trainer)
+    # The solver has a quicker form for scenes of one body, which needs two of them.
+    each = max(2, math.ceil(batch_size / loky.cpu_count()))
+    return Cores(trainer, math.ceil(batch_size / each))
+
+
 class OutOfMemory(Exception):
     """An update needs more memory than a device has."""
 
 
-def _memory_limit() -> int:
-    statistics = jax.local_devices()[0].memory_stats()
+def _memory_limit(device: jax.Device) -> int:
+    statistics = device.memory_stats()
     return statistics["bytes_limit"] if statistics else psutil.virtual_memory().total
 
 
-def compile_update(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+def _compiled(lowered: jax.stages.Lowered, device: jax.Device, *, copies: int) -> jax.stages.Compiled:
+    """`copies` of it run on the device at once."""
     program = lowered.compile(update_options())
     # On a CPU the system would kill the run without a word, so the need is checked beforehand.
-    memory, available = program.memory_analysis(), _memory_limit()
-    if memory is not None and (need := memory.argument_size_in_bytes + memory.temp_size_in_bytes) > available:
+    memory, available = program.memory_analysis(), _memory_limit(device)
+    if (
+        memory is not None
+        and (need := copies * (memory.argument_size_in_bytes + memory.temp_size_in_bytes)) > available
+    ):
         raise OutOfMemory(f"an update needs {need / 2**30:.1f} GiB, but a device has {available / 2**30:.1f} GiB")
     return program

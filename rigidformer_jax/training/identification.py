@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from rigidformer_jax.backend import quick_options
+from rigidformer_jax.backend import map_on_cores, quick_options, solver_device
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.data.sampling.rollouts import RolloutPacker, Rollouts, RolloutSampler, RolloutSettings
 from rigidformer_jax.data.sampling.solver_packing import ColliderPacker
@@ -109,6 +109,12 @@ def identify(
     if len({each.frame_rate for each in datasets}) > 1:
         raise InputError("the datasets differ in their frame rate.")
     tracks = Tracks(datasets)
+    largest = int(tracks.bodies.max())
+    with solver_device(bodies=_batch_size(tracks) * largest, largest=largest):
+        return _identify(tracks, fit)
+
+
+def _identify(tracks: Tracks, fit: Sequence[str]) -> Identification:
     names, first, number = _distinct_bodies(tracks)
     _check_count(len(names), len(names))
     stride = natural_stride(tracks)
@@ -199,10 +205,13 @@ def _bounds(name: str, stated: float) -> tuple[float, float]:
     return fixed.get(name, (stated / 5, 5 * stated))
 
 
+def _batch_size(tracks: Tracks) -> int:
+    return max(8, _BATCH_BODIES // int(tracks.bodies.max()) // 8 * 8)
+
+
 def _batches(packer: ColliderPacker, stride: int, number: np.ndarray) -> list[_Batch]:
     """Overlapping windows, each of which starts anew from the recording. A batch has some from all over."""
-    tracks, largest = packer.tracks, int(packer.tracks.bodies.max())
-    size = max(8, _BATCH_BODIES // largest // 8 * 8)
+    tracks, largest, size = packer.tracks, int(packer.tracks.bodies.max()), _batch_size(packer.tracks)
     sampler = RolloutSampler(tracks, RolloutSettings(_STEPS, stride, 0), batch_size=size, seed=0, solver=True)
     whole = RolloutPacker(packer)
     (capacity,), batches = plan_capacities(sampler, whole, devices=1, most=1), []
@@ -222,7 +231,8 @@ def _problem(batches: Sequence[_Batch], table_at: Callable[[Vector], np.ndarray]
     compiled = jax.jit(_residuals, compiler_options=quick_options(solver=True))
 
     def residuals_at(x: Vector) -> Residuals:
-        found = [compiled(np.float32(table_at(x)), *batch) for batch in batches]
+        table = np.float32(table_at(x))
+        found = map_on_cores(lambda batch: compiled(table, *batch), batches)
         return np.concatenate([np.asarray(each).reshape(-1, 2, 3) for each in found])[counts].reshape(-1, 3)
 
     return Problem(residuals_at, np.repeat(weight[counts], 2) / (2 * weight.sum()), *bounds)

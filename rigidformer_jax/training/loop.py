@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Array
 from ml_collections import ConfigDict
@@ -24,9 +23,6 @@ from rigidformer_jax.training.devices import Devices, is_primary
 from rigidformer_jax.training.prefetcher import Prefetcher
 from rigidformer_jax.training.run_writer import RunWriter
 from rigidformer_jax.training.update import TrainState
-
-# The host reads an update's report this many updates later, so that the devices always have work in hand.
-_LAG = 2
 
 
 class Outcome(NamedTuple):
@@ -92,7 +88,9 @@ class Loop:
                     report.copy_to_host_async()
                     reports.append((done, report))
                     self._validate_and_save(done, state)
-                    if self.patience.is_over(done) or (len(reports) > _LAG and not self._read(*reports.popleft())):
+                    if self.patience.is_over(done) or (
+                        len(reports) > devices.lag and not self._read(*reports.popleft())
+                    ):
                         break
                 while reports:
                     self._read(*reports.popleft(), last=not reports)
@@ -137,10 +135,10 @@ _SECONDS_BETWEEN_LINES = 30
 class Display:
     """A progress bar, or a line now and then where the output is a file."""
 
-    def __init__(self, config: ConfigDict, scope: str, updates: range, *, devices: int) -> None:
+    def __init__(self, config: ConfigDict, scope: str, updates: range, devices: Devices) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True, quiet=not is_primary())
         what = f"Fine-tuning {config.init_from}" if config.init_from else f"Training {config.name}"
-        device = f"{devices} {jax.default_backend()} device{'s' * (devices > 1)}"
+        device = f"{devices.count} {devices.unit}{'s' * (devices.count > 1)}"
         self._console.print(
             printable(f"{what} on {scope}, from update {updates.start:,} to {updates.stop:,}:"),
             f"{config.training.batch_size} windows a batch on {device}.",

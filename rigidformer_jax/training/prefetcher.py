@@ -5,13 +5,14 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-import jax
 import loky
 import numpy as np
 
+from rigidformer_jax.backend import with_callers_settings
 from rigidformer_jax.data.sampling.packing import PackedWindows, Packer
 from rigidformer_jax.data.sampling.tracks import Sampler, Windows
-from rigidformer_jax.training.devices import Devices, compile_update
+from rigidformer_jax.garbage import collector_paused
+from rigidformer_jax.training.devices import Devices, Program
 from rigidformer_jax.world.capacity import Capacity, grouping, needed
 
 _SAMPLES = 300
@@ -83,23 +84,25 @@ class Prefetcher:
         """Begins to compile what the next updates need."""
         return [self._compile(self._draw(update)[0]) for update in self.updates[:_FORESIGHT]]
 
-    def program(self, capacity: Capacity) -> jax.stages.Compiled:
+    def program(self, capacity: Capacity) -> Program:
         return self._compile(capacity).result()
 
     def _compile(self, capacity: Capacity) -> Future:
         if capacity not in self._programs:
             empty = self._sampler.draw(self.updates.start).split(self._sampler.batch_size + 1)[-1]
-            lowered = self._devices.lower(self._packer.pack(empty, capacity))
-            self._programs[capacity] = self._compiler.submit(compile_update, lowered)
+            with collector_paused():
+                lowered = self._devices.lower(self._packer.pack(empty, capacity))
+            self._programs[capacity] = self._compiler.submit(with_callers_settings(self._devices.compile), lowered)
         return self._programs[capacity]
 
     def batches(self) -> Iterator[tuple[Capacity, PackedWindows]]:
         """Each update's capacity, and its windows on this host's devices."""
+        batch = with_callers_settings(self._batch)
         with ThreadPoolExecutor(min(_THREADS, -(-loky.cpu_count() // 2))) as threads:
-            ahead = collections.deque(threads.submit(self._batch, update) for update in self.updates[:_AHEAD])
+            ahead = collections.deque(threads.submit(batch, update) for update in self.updates[:_AHEAD])
             for update in self.updates:
                 if update + _AHEAD in self.updates:
-                    ahead.append(threads.submit(self._batch, update + _AHEAD))
+                    ahead.append(threads.submit(batch, update + _AHEAD))
                 yield ahead.popleft().result()
 
     def _draw(self, update: int) -> tuple[Capacity, list[Windows]]:

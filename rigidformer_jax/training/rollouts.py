@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from rigidformer_jax.data.sampling.packing import PackedWindows
 from rigidformer_jax.data.sampling.rollouts import Rollouts
 from rigidformer_jax.dynamics.advance import unroll
 from rigidformer_jax.geometry.arrays import dot
@@ -96,12 +95,12 @@ class RolloutTrainer(Trainer):
 
         return losses_at
 
-    def gradients(
-        self, state: TrainState, windows: PackedWindows, axis: str | None = None
-    ) -> tuple[Tensors, Metrics, Tensors]:
-        """Sums are differentiated, and means reported. A batch in which a solver's derivative fails has none."""
-        gradients, losses, weights = super().gradients(state, windows, axis)
-        frames = losses.pop("frames")
+    def apply(
+        self, state: TrainState, gradients: Tensors, losses: Metrics, weights: Tensors
+    ) -> tuple[TrainState, Metrics]:
+        """Sums are differentiated, and means applied. A batch in which a solver's derivative fails has none."""
+        frames = losses["frames"]
         is_finite = functools.reduce(jnp.logical_and, (jnp.isfinite(x).all() for x in gradients.values()))
         gradients = {name: jnp.where(is_finite, x / frames, 0) for name, x in gradients.items()}
-        return gradients, {name: x / frames for name, x in losses.items()}, weights
+        means = {name: x / frames for name, x in losses.items() if name != "frames"}
+        return super().apply(state, gradients, means, weights)

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from rigidformer_jax.backend import solver_device
 from rigidformer_jax.data.dataset import Dataset, available_splits, only_dataset, open_dataset
 from rigidformer_jax.data.sources.prepare import find_or_fetch
 from rigidformer_jax.errors import InputError, naming
@@ -22,7 +23,7 @@ from rigidformer_jax.networks.completion.network import Completion
 from rigidformer_jax.networks.model import Model, network_class
 from rigidformer_jax.networks.network import HostRngs, Tensors
 from rigidformer_jax.terminal import notify
-from rigidformer_jax.training.devices import Devices, OutOfMemory, is_primary, together
+from rigidformer_jax.training.devices import OutOfMemory, devices_for, is_primary, together
 from rigidformer_jax.training.finetuning import held_out, plan_for, validation_errors
 from rigidformer_jax.training.loop import Display, Loop, Outcome, Patience
 from rigidformer_jax.training.prefetcher import Prefetcher, plan_capacities
@@ -86,11 +87,16 @@ def train(
                 description["dataset"]["completion"] = about_weights(completion)["sha256"]
             for each in (folder, source):
                 each.check(description)
+            kind = network_class(config.model.kind)
+            if kind.limits.solver and jax.process_count() == 1:
+                counts = [recording.num_bodies for dataset in training for recording in dataset.recordings]
+                bodies = config.training.batch_size * statistics.fmean(counts)
+                stack.enter_context(solver_device(bodies=bodies, largest=max(counts)))
             if done:
                 description |= {key: value for key, value in source.description().items() if key in _AT_THE_START}
             elif initial:
                 description |= _start_from(initial, config, training, validation)
-            plan, kind = description.get("finetuning", {}), network_class(config.model.kind)
+            plan = description.get("finetuning", {})
             for dataset in training:
                 _check_recordings(kind.limits, dataset)
             sampler, packer = make_batches(config, training, completion, plan.get("stride", 0))
@@ -111,7 +117,7 @@ def train(
             return Outcome(done)
         frame_rate, planned = training[0].frame_rate, {"scale": scale_in(description), "share": plan.get("share", 1)}
         trainer = make_trainer(config, updates_per_epoch=per_epoch, frame_rate=frame_rate, **planned)
-        devices = Devices(trainer)
+        devices = devices_for(trainer, batch_size=config.training.batch_size)
 
         completes = issubclass(trainer.kind, Completion)
 
@@ -136,7 +142,7 @@ def train(
                 for dataset in validation if every and not (completes or plan) else ():
                     check_scenes(model_of(trainer.state_shapes.ema), dataset, view, completion)
                 restored = _restored(trainer, source, done) if done else None
-                display = stack.enter_context(Display(config, _scope(training), updates, devices=devices.count))
+                display = stack.enter_context(Display(config, _scope(training), updates, devices))
                 capacities = plan_capacities(sampler, packer, devices=devices.count, most=config.training.capacities)
                 prefetcher = Prefetcher(sampler, packer, capacities, devices, updates)
                 state = devices.replicate(restored) if restored else devices.start(_first_weights(trainer, initial))

@@ -178,7 +178,12 @@ class Trainer:
         return jax.tree.map(lambda *both: jnp.concatenate(both), first, steps.state)
 
     def update(self, state: TrainState, windows: PackedWindows, axis: str | None = None) -> tuple[TrainState, Metrics]:
-        gradients, losses, weights = self.gradients(state, windows, axis)
+        return self.apply(state, *self.gradients(state, windows, axis))
+
+    def apply(
+        self, state: TrainState, gradients: Tensors, losses: Metrics, weights: Tensors
+    ) -> tuple[TrainState, Metrics]:
+        """The optimizer's step, on what `gradients` gave."""
         parameters = self._parameters(weights)
         # The optimizer works on each weight over its scale, which by the chain rule multiplies the gradient.
         scales = self.parametrisation.scales(parameters)

@@ -82,7 +82,7 @@ def test_forms_are_those_of_the_device_that_the_user_chose(monkeypatch):
 def test_a_solver_keeps_a_few_small_scenes_on_the_host(bodies, is_placed, on_host, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     weights = jax.device_put([np.ones(2)], jax.devices()[0] if is_placed else None)
-    with backend.solver_device(weights, np.array(bodies)):
+    with backend.solver_device(weights, bodies=sum(bodies), largest=max(bodies)):
         assert (backend.slots_per_core() is not None) == on_host
 
 

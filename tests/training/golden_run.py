@@ -14,7 +14,7 @@ from rigidformer_jax.dynamics.advance import advance
 from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.rigidformer.network import integrate
 from rigidformer_jax.scene.batch import as_batch
-from rigidformer_jax.training.devices import Devices, compile_update, join_hosts
+from rigidformer_jax.training.devices import Devices, join_hosts
 from rigidformer_jax.training.recipe import make_trainer
 from rigidformer_jax.world.capacity import Capacity
 from tests import golden
@@ -62,7 +62,7 @@ def run(trainer):
     devices = Devices(trainer)
     weights = to_ours(golden.recipe_state("small"), golden.CONFIGS["small"])
     state, batch = devices.start(_nudged(weights, -_NUDGE)), shards(devices.count)
-    update = compile_update(devices.lower(batch[0]))
+    update = devices.compile(devices.lower(batch[0]))
     windows = devices.shard([batch[index] for index in devices.local])
     metrics = []
     for _ in range(3):

@@ -50,9 +50,8 @@ def test_shares_of_an_uneven_batch_are_the_same_windows(batches):
 
 
 @pytest.mark.parametrize("updates", [range(1), range(60)], ids=["one update", "many"])
-def test_a_run_compiles_once_each_capacity_that_it_needs_and_no_other(batches, updates, monkeypatch):
-    monkeypatch.setattr(prefetcher_module, "compile_update", lambda tiles: tiles)
-    devices = mock.Mock(count=4, local=[0])
+def test_a_run_compiles_once_each_capacity_that_it_needs_and_no_other(batches, updates):
+    devices = mock.Mock(count=4, local=[0], compile=lambda tiles: tiles)
     lowered = []
     devices.lower = lambda shard: lowered.append(shard) or len(shard.template)
     prefetcher = prefetcher_module.Prefetcher(*batches, plan_capacities(*batches, devices=4, most=3), devices, updates)
@@ -71,9 +70,8 @@ def test_the_first_update_waits_only_for_its_own_program(batches, monkeypatch):
             second_began.set()
         return (second_may_end if number else second_began).wait(10)
 
-    monkeypatch.setattr(prefetcher_module, "compile_update", compile_update)
     monkeypatch.setattr(prefetcher_module, "_SECONDS_FROM_CACHE", 0)
-    devices = mock.Mock(count=4, local=[0], lower=mock.Mock(side_effect=itertools.count()))
+    devices = mock.Mock(count=4, local=[0], lower=mock.Mock(side_effect=itertools.count()), compile=compile_update)
     capacities = plan_capacities(*batches, devices=4, most=3)
     prefetcher = prefetcher_module.Prefetcher(*batches, capacities, devices, range(60))
     prefetcher.wait_until_ready()

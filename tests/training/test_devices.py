@@ -135,6 +135,5 @@ time.sleep(5)
 
 def test_the_hosts_memory_is_known_without_sysconf(monkeypatch):
     expected = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    monkeypatch.setattr(jax, "local_devices", lambda: [mock.Mock(memory_stats=lambda: None)])
     monkeypatch.delattr(os, "sysconf")
-    assert devices._memory_limit() == pytest.approx(expected, rel=0.05)
+    assert devices._memory_limit(mock.Mock(memory_stats=lambda: None)) == pytest.approx(expected, rel=0.05)

@@ -4,11 +4,15 @@ import dataclasses
 import json
 
 import hypothesis.strategies as st
+import jax
+import jax.numpy as jnp
+import loky
 import numpy as np
 import pytest
 from hypothesis import given
 
 import rigidformer_jax as rf
+from rigidformer_jax import presets
 from rigidformer_jax.cli.main import main
 from rigidformer_jax.data.dataset import Dataset
 from rigidformer_jax.data.manifest import Origin
@@ -19,8 +23,11 @@ from rigidformer_jax.engines.recording import Recording
 from rigidformer_jax.geometry.mesh import Mesh, format_obj
 from rigidformer_jax.geometry.primitives import BOX_CORNERS, convex
 from rigidformer_jax.networks.network import HostRngs
+from rigidformer_jax.training.devices import devices_for
 from rigidformer_jax.training.fitting import Problem
 from rigidformer_jax.training.prefetcher import plan_capacities
+from rigidformer_jax.training.recipe import make_trainer
+from rigidformer_jax.training.rollouts import RolloutTrainer
 from rigidformer_jax.world.packed import Scale
 from tests.models import tensors_of
 
@@ -112,6 +119,35 @@ def test_a_run_that_only_gets_worse_stops_and_leaves_the_starting_weights(slides
     assert main(["export", str(tmp_path / "run"), "--weights", "ema", "--out", str(tmp_path / "out.safetensors")]) == 0
     for source in ("run", "out.safetensors"):
         np.testing.assert_equal(tensors_of(rf.load(tmp_path / source)), tensors_of(rf.load("hybrid")))
+
+
+def test_a_few_bodies_are_finetuned_on_the_hosts_cores_beside_a_gpu(slides, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(loky, "cpu_count", lambda: 2)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert finetune(slides, tmp_path / "run", "--stop-after", "2") == 0
+    assert "4 windows a batch on 2 cpu cores" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("cores", "batch_size", "used"), [(1, 7, 1), (3, 7, 3), (16, 7, 4), (16, 40, 14), (4, 1, 1)])
+def test_cores_take_the_step_of_the_whole_batch(cores, batch_size, used, monkeypatch):
+    class Quadratic(RolloutTrainer):
+        def _objective(self, start, windows):
+            def losses_at(weights, mode):
+                loss = jnp.sum((weights["inertia.offset"] - windows) ** 2 * (windows > 0))
+                return {"loss": loss, "frames": jnp.sum(windows > 0)}, self.network(weights)
+
+            return losses_at
+
+    monkeypatch.setattr(loky, "cpu_count", lambda: cores)
+    trainer = Quadratic(**vars(make_trainer(presets.PRESETS["finetune"](), updates_per_epoch=1)))
+    devices, targets = devices_for(trainer, batch_size=batch_size), np.arange(1, batch_size + 1, dtype=np.float32)
+    shards = [np.pad(own, (0, batch_size - len(own))) for own in np.array_split(targets, used)]
+    assert devices.count == used
+    update, state = devices.compile(devices.lower(shards[0])), devices.start(rf.load("hybrid").network.tensors())
+    report = devices.read(update(state, devices.shard(shards), devices.shard([np.int32(1)] * used))[1])
+    assert report.metrics["loss"] == pytest.approx(np.mean(targets**2))
+    assert report.metrics["gradient_norm"] == pytest.approx(2 * targets.mean())
+    assert report.healthy and report.stop_asked
 
 
 def test_the_papers_network_is_finetuned_at_a_scale_that_its_file_keeps(slides, tmp_path, capsys):

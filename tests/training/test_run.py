@@ -316,7 +316,7 @@ def test_names_reach_the_terminal_as_text(quick, run, tmp_path, capsys):
 
 
 def test_a_batch_too_large_for_memory_names_the_override(quick, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(devices, "_memory_limit", lambda: 1000)
+    monkeypatch.setattr(devices, "_memory_limit", lambda device: 1000)
     assert "--config.training.batch_size=1" in failure(["train", *quick, "--workdir", tmp_path], capsys)
 
 
