@@ -79,7 +79,7 @@ def map_on_cores(function: Callable[[Item], Any], items: Iterable[Item]) -> list
     """A solver's kernels are too small to be shared among a CPU's cores, so each core takes items of its own."""
     # Waiting keeps each core to one item at a time.
     finished = with_callers_settings(lambda item: jax.block_until_ready(function(item)))
-    with ThreadPoolExecutor(loky.cpu_count()) as threads:
+    with ThreadPoolExecutor(loky.cpu_count() if on_cpu() else 1) as threads:
         return list(threads.map(finished, items))
 
 

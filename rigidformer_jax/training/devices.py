@@ -31,6 +31,7 @@ Tree = TypeVar("Tree")
 Program = Callable[[TrainState, Any, Any], tuple[TrainState, Array]]
 
 _AXIS = "devices"
+_LEAST_BODIES = 8  # for a core. A solver takes about as long for fewer.
 
 
 class Report(NamedTuple):
@@ -202,11 +203,11 @@ class Cores(Devices):
         return lambda state, shards, stops: apply(state, map_on_cores(partial(gradients, state), shards), stops)
 
 
-def devices_for(trainer: Trainer, *, batch_size: int) -> Devices:
+def devices_for(trainer: Trainer, *, batch_size: int, bodies: float) -> Devices:
+    """For windows with that many bodies on average."""
     if not (trainer.kind.limits.solver and on_cpu() and jax.process_count() == 1):
         return Devices(trainer)
-    # The solver has a quicker form for scenes of one body, which needs two of them.
-    each = max(2, math.ceil(batch_size / loky.cpu_count()))
+    each = math.ceil(max(_LEAST_BODIES / bodies, batch_size / loky.cpu_count()))
     return Cores(trainer, math.ceil(batch_size / each))
 
 

@@ -117,7 +117,7 @@ def train(
             return Outcome(done)
         frame_rate, planned = training[0].frame_rate, {"scale": scale_in(description), "share": plan.get("share", 1)}
         trainer = make_trainer(config, updates_per_epoch=per_epoch, frame_rate=frame_rate, **planned)
-        devices = devices_for(trainer, batch_size=config.training.batch_size)
+        devices = devices_for(trainer, batch_size=sampler.batch_size, bodies=packer.sizes.bodies.mean())
 
         completes = issubclass(trainer.kind, Completion)
 

@@ -83,7 +83,7 @@ def slides(tmp_path_factory):
 
 
 def finetune(data, workdir, *more, **settings):
-    settings = {"data.dir": data, "training.batch_size": 4, "training.epochs": 6, "windows.steps": 12} | settings
+    settings = {"data.dir": data, "training.batch_size": 15, "training.epochs": 6, "windows.steps": 12} | settings
     flags = [f"--config.{key}={value}" for key, value in (settings | {"training.updates_per_epoch": 5}).items()]
     return main(["train", "--config", "finetune", *flags, "--workdir", str(workdir), *more])
 
@@ -122,14 +122,16 @@ def test_a_run_that_only_gets_worse_stops_and_leaves_the_starting_weights(slides
 
 
 def test_a_few_bodies_are_finetuned_on_the_hosts_cores_beside_a_gpu(slides, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(loky, "cpu_count", lambda: 2)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(loky, "cpu_count", lambda: 2)
     assert finetune(slides, tmp_path / "run", "--stop-after", "2") == 0
-    assert "4 windows a batch on 2 cpu cores" in capsys.readouterr().err
+    assert "15 windows a batch on 2 cpu cores" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("cores", "batch_size", "used"), [(1, 7, 1), (3, 7, 3), (16, 7, 4), (16, 40, 14), (4, 1, 1)])
-def test_cores_take_the_step_of_the_whole_batch(cores, batch_size, used, monkeypatch):
+@pytest.mark.parametrize(
+    ("cores", "batch_size", "bodies", "used"), [(1, 7, 4, 1), (3, 7, 4, 3), (16, 7, 9, 7), (16, 32, 1, 4)]
+)
+def test_cores_take_the_step_of_the_whole_batch(cores, batch_size, bodies, used, monkeypatch):
     class Quadratic(RolloutTrainer):
         def _objective(self, start, windows):
             def losses_at(weights, mode):
@@ -140,7 +142,8 @@ def test_cores_take_the_step_of_the_whole_batch(cores, batch_size, used, monkeyp
 
     monkeypatch.setattr(loky, "cpu_count", lambda: cores)
     trainer = Quadratic(**vars(make_trainer(presets.PRESETS["finetune"](), updates_per_epoch=1)))
-    devices, targets = devices_for(trainer, batch_size=batch_size), np.arange(1, batch_size + 1, dtype=np.float32)
+    devices = devices_for(trainer, batch_size=batch_size, bodies=bodies)
+    targets = np.arange(1, batch_size + 1, dtype=np.float32)
     shards = [np.pad(own, (0, batch_size - len(own))) for own in np.array_split(targets, used)]
     assert devices.count == used
     update, state = devices.compile(devices.lower(shards[0])), devices.start(rf.load("hybrid").network.tensors())
@@ -154,7 +157,8 @@ def test_the_papers_network_is_finetuned_at_a_scale_that_its_file_keeps(slides, 
     sizes = rf.NetworkConfig(12, 1, 2, 8, 8, 8, depth=1)  # the soonest to compile
     network = rf.RigidFormer(sizes, rngs=HostRngs(np.random.default_rng(0), None))
     rf.save(rf.Model(network, (1, 5, 10), 240.0, "random"), start := tmp_path / "start.safetensors")
-    assert finetune(slides, tmp_path / "run", init_from=start, **{"windows.steps": 4, "training.epochs": 1}) == 0
+    small = {"windows.steps": 4, "training.epochs": 1, "training.batch_size": 4}
+    assert finetune(slides, tmp_path / "run", init_from=start, **small) == 0
     found = scores(tmp_path / "run")
     assert found[5]["validation_score"] < found[0]["validation_score"]
     assert main(["convert", str(tmp_path / "run"), str(tmp_path / "out.safetensors")]) == 0
