@@ -113,11 +113,13 @@ def test_quaternions_give_what_they_do_on_the_host_and_their_gradient_scatters_n
 )
 def test_attention(rows, masked, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(attention, "_QUERIES_AT_ONCE", 16)
+    for name in ("_QUERIES_AT_ONCE", "_MANY_KEYS"):
+        monkeypatch.setattr(attention, name, 16)
     query, key, value = normal(0, 3, 2, rows, 2, 6)
     scene = np.random.default_rng(0).integers(3, size=(2, rows))
-    mask = attention.same_scene(scene, scene) if masked else None
-    expected = jax.nn.dot_product_attention(query, key, value, mask=mask[:, None] if masked else None)
+    mask = attention.SameScene(scene, scene) if masked else None
+    seen = scene[:, None, :, None] == scene[:, None, None] if masked else None
+    expected = jax.nn.dot_product_attention(query, key, value, mask=seen)
     actual = jax.jit(lambda *x: attention._mix_in_blocks(*x, mask, Mode()))(query, key, value)
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 

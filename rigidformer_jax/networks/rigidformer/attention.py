@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from rigidformer_jax.backend import attends_elementwise, row_major
 from rigidformer_jax.geometry.arrays import matmul_f32
@@ -16,6 +16,7 @@ from rigidformer_jax.networks.rigidformer.config import NetworkConfig
 
 # Longer groups attend in blocks of queries, which bounds the memory that their scores take.
 _QUERIES_AT_ONCE = 1024
+_MANY_KEYS = 1024
 
 
 class Rope(NamedTuple):
@@ -41,6 +42,25 @@ class Rope(NamedTuple):
         return x * self.cos + swapped * self.sin
 
 
+class SameScene(NamedTuple):
+    """Lets rows see those of their own scene. Spare rows see each other, so that no softmax is empty."""
+
+    queries: Int[Array, "G q"]
+    keys: Int[Array, "G k"]
+
+    def for_heads(self, heads: tuple[int, ...]) -> Bool[Array, "heads q k"]:
+        """`heads` is the shape (..., G, H), which becomes one axis."""
+
+        def repeated(x: Array) -> Array:
+            return jnp.broadcast_to(x[:, None], (*heads, *x.shape[1:])).reshape(-1, *x.shape[1:])
+
+        if self.keys.shape[1] < _MANY_KEYS:
+            return repeated(self.queries[:, :, None] == self.keys[:, None])
+        # A GPU's softmax is slow to read so long a mask. With the barrier, its kernel compares the scenes itself.
+        queries, keys = jax.lax.optimization_barrier((repeated(self.queries), repeated(self.keys)))
+        return queries[:, :, None] == keys[:, None]
+
+
 class _Attention(nnx.Module):
     def __init__(self, config: NetworkConfig, rngs: nnx.Rngs, stack: Stack) -> None:
         self.heads = config.heads
@@ -55,7 +75,7 @@ class _Attention(nnx.Module):
         return row_major(narrow(query, mode.precision)), row_major(narrow(key, mode.precision))
 
     def _attend(
-        self, projected: list[Array], query_rope: Rope, key_rope: Rope, mask: Bool[Array, "G q k"] | None, mode: Mode
+        self, projected: list[Array], query_rope: Rope, key_rope: Rope, mask: SameScene | None, mode: Mode
     ) -> Float[Array, "... q D"]:
         query, gate, key, value = projected
         query, key, value = (row_major(x.reshape(*x.shape[:-1], self.heads, -1)) for x in (query, key, value))
@@ -72,7 +92,7 @@ class SelfAttention(_Attention):
         self,
         x: Float[Array, "... rows D"],
         rope: Rope,
-        mask: Bool[Array, "G rows rows"] | None,
+        scene: Int[Array, "G rows"] | None,
         mode: Mode,
         *,
         first_query: int = 0,
@@ -81,7 +101,8 @@ class SelfAttention(_Attention):
         query, gate, key, value = jnp.split(self.query_gate_key_value(x, mode), 4, axis=-1)
         projected = [query[..., first_query:, :], gate[..., first_query:, :], key, value]
         query_rope = Rope(*(table[..., first_query:, :, :] for table in rope))
-        return self._attend(projected, query_rope, rope, None if mask is None else mask[:, first_query:], mode)
+        mask = None if scene is None else SameScene(scene[:, first_query:], scene)
+        return self._attend(projected, query_rope, rope, mask, mode)
 
 
 class CrossAttention(_Attention):
@@ -96,7 +117,7 @@ class CrossAttention(_Attention):
         memory: Float[Array, "... k D"],
         rope: Rope,
         memory_rope: Rope,
-        mask: Bool[Array, "G q k"],
+        mask: SameScene,
         mode: Mode,
     ) -> Float[Array, "... q D"]:
         projected = jnp.split(self.query_gate(x, mode), 2, axis=-1) + jnp.split(
@@ -105,19 +126,15 @@ class CrossAttention(_Attention):
         return self._attend(projected, rope, memory_rope, mask, mode)
 
 
-def same_scene(queries: Array, keys: Array) -> Bool[Array, "G q k"]:
-    """Lets rows see those of their own scene. Spare rows see each other, so that no softmax is empty."""
-    return queries[:, :, None] == keys[:, None, :]
-
-
 def _mix(
     query: Float[Array, "... q H d"],
     key: Float[Array, "... k H d"],
     value: Float[Array, "... k H d"],
-    mask: Bool[Array, "G q k"] | None,
+    mask: SameScene | None,
     mode: Mode,
 ) -> Float[Array, "... q H d"]:
-    elementwise = attends_elementwise(keys=key.shape[-3], masked_scores=None if mask is None else mask.size)
+    masked_scores = None if mask is None else mask.queries.size * key.shape[-3]
+    elementwise = attends_elementwise(keys=key.shape[-3], masked_scores=masked_scores)
     if elementwise and mask is None:
         return _mix_few_keys(query, key, value, mode)
     # In this order the channels stay the last axis, which makes moving the heads cheap.
@@ -131,7 +148,7 @@ def _mix(
         scores = widen(einsum("bqd,bkd->bqk", queries, keys, mode.precision))
     scores = scores * query.shape[-1] ** -0.5
     if mask is not None:
-        scores = jnp.where(jnp.broadcast_to(mask[:, None], shape).reshape(scores.shape), scores, -jnp.inf)
+        scores = jnp.where(mask.for_heads(shape[:-2]).reshape(scores.shape), scores, -jnp.inf)
     weights = mode.dropout(nnx.softmax(scores))
     if mode.attention is not None:
         mode.attention.append(weights.reshape(shape))
@@ -150,7 +167,7 @@ def _mix_few_keys(query: Array, key: Array, value: Array, mode: Mode) -> Array:
     return narrow(sum(terms[1:], terms[0]), mode.precision).reshape(query.shape)
 
 
-def _mix_in_blocks(query: Array, key: Array, value: Array, mask: Array | None, mode: Mode) -> Array:
+def _mix_in_blocks(query: Array, key: Array, value: Array, mask: SameScene | None, mode: Mode) -> Array:
     rows = query.shape[-3]
     # A loop would draw the same dropout mask for every block.
     if rows <= _QUERIES_AT_ONCE or mask is None or mode.dropout_rate or mode.attention is not None:
@@ -163,6 +180,6 @@ def _mix_in_blocks(query: Array, key: Array, value: Array, mask: Array | None, m
         x = jnp.pad(x, [(0, -rows % count * (each == axis)) for each in range(x.ndim)], mode="edge")
         return jnp.moveaxis(x.reshape(*x.shape[:axis], count, -1, *x.shape[axis + 1 :]), axis, 0)
 
-    mix = jax.checkpoint(lambda block: _mix(block[0], key, value, block[1], mode))
-    mixed = jnp.moveaxis(jax.lax.map(mix, (in_blocks(query, query.ndim - 3), in_blocks(mask, 1))), 0, -4)
+    mix = jax.checkpoint(lambda block: _mix(block[0], key, value, mask._replace(queries=block[1]), mode))
+    mixed = jnp.moveaxis(jax.lax.map(mix, (in_blocks(query, query.ndim - 3), in_blocks(mask.queries, 1))), 0, -4)
     return mixed.reshape(*query.shape[:-3], -1, *query.shape[-2:])[..., :rows, :, :]

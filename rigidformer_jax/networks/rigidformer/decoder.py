@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from rigidformer_jax.networks.layers import Dense, Film, RMSNorm, initial, modulate, swiglu
 from rigidformer_jax.networks.network import Mode
-from rigidformer_jax.networks.rigidformer.attention import Rope, SelfAttention, same_scene
+from rigidformer_jax.networks.rigidformer.attention import Rope, SelfAttention
 from rigidformer_jax.networks.rigidformer.config import REGISTERS, NetworkConfig
 from rigidformer_jax.world.layout import Layout
 
@@ -43,7 +43,7 @@ class DecoderLayer(nnx.Module):
         self, x: Float[Array, "T G rows D"], film: Array, rope: Rope, layout: Layout, mode: Mode, *, first_row: int
     ) -> Float[Array, "T G rows-first_row D"]:
         scene, scenes = _scene_of_rows(layout), layout.stride.shape[1]
-        attended = self.attention(self.attention_norm(x), rope, same_scene(scene, scene), mode, first_query=first_row)
+        attended = self.attention(self.attention_norm(x), rope, scene, mode, first_query=first_row)
         x, scene = x[:, :, first_row:], scene[:, first_row:]
         # FiLM scales the residual stream itself, as it does in the author's model.
         x = modulate(x + _drop_path(attended, scene, scenes, mode), film[:, first_row:])

@@ -10,7 +10,7 @@ from rigidformer_jax.geometry.arrays import UP
 from rigidformer_jax.networks.layers import Dense, Readout, RMSNorm, swiglu
 from rigidformer_jax.networks.network import Mode
 from rigidformer_jax.networks.precision import narrow, widen
-from rigidformer_jax.networks.rigidformer.attention import CrossAttention, Rope, SelfAttention, same_scene
+from rigidformer_jax.networks.rigidformer.attention import CrossAttention, Rope, SameScene, SelfAttention
 from rigidformer_jax.networks.rigidformer.config import SCALES, NetworkConfig
 from rigidformer_jax.networks.rigidformer.points import Points
 from rigidformer_jax.networks.rigidformer.tiles import body_sum, subset
@@ -55,7 +55,7 @@ class Scales(nnx.Module):
     ) -> Float[Array, "4 T G R D"]:
         scene = jnp.repeat(layout.scene, ANCHORS, axis=1)
         x = jnp.broadcast_to(widen(query), (SCALES, *query.shape))
-        memory, mask = self.memory_norm(self.memory(tokens, mode)), same_scene(scene, layout.scene)
+        memory, mask = self.memory_norm(self.memory(tokens, mode)), SameScene(scene, layout.scene)
         x = self.to_bodies_out(x + self.to_bodies(self.to_bodies_in(x), memory, anchor_rope, body_rope, mask, mode))
         mode.record("after_cross", x)
 
@@ -64,7 +64,7 @@ class Scales(nnx.Module):
         x = self.within_body_out(x + self.within_body(by_body, rope, None, mode).reshape(x.shape))
         mode.record("after_within", x)
 
-        x = self.to_anchors_out(x + self.to_anchors(self.to_anchors_in(x), anchor_rope, same_scene(scene, scene), mode))
+        x = self.to_anchors_out(x + self.to_anchors(self.to_anchors_in(x), anchor_rope, scene, mode))
         return mode.record("scales", x)
 
 
