@@ -88,12 +88,13 @@ class Loop:
                     report.copy_to_host_async()
                     reports.append((done, report))
                     self._validate_and_save(done, state)
-                    if self.patience.is_over(done) or (
-                        len(reports) > devices.lag and not self._read(*reports.popleft())
-                    ):
+                    is_due = len(reports) > devices.lag
+                    if self.patience.is_over(done) or (is_due and not self._read(*reports.popleft())):
                         break
-                while reports:
-                    self._read(*reports.popleft(), last=not reports)
+                for unread in reports:
+                    self._read(*unread)
+                if writer:
+                    writer.flush()
             finally:
                 # An update that failed has used up its input, and then there is nothing to save.
                 if not state.updates.is_deleted():
@@ -120,11 +121,11 @@ class Loop:
         if self.writer and done % self.checkpoint_every == 0:
             self.writer.save(done, self.devices.local_copy(state))
 
-    def _read(self, done: int, array: Array, *, last: bool = False) -> bool:
+    def _read(self, done: int, array: Array) -> bool:
         """Logs one update, and says whether to go on."""
         report = self.devices.read(array)
         if report.healthy and self.writer:
-            self.writer.log(done, report.metrics, last=last)
+            self.writer.log(done, report.metrics)
             self.show(done, report.metrics)
         return report.healthy and not report.stop_asked
 

@@ -40,22 +40,27 @@ class RunWriter:
         self._log = MetricsLog(folder.path, updates=updates)
         self._thread = ThreadPoolExecutor(1)
         self._saving: list[Future] = []
-        self._saved = updates
+        self._saved = self._noted = updates
         best = folder.best_update()
         self._best_score = math.inf if best is None else folder.best.about(best)["score"]
         self._recent: dict[str, list[float]] = collections.defaultdict(list)
         self._since = time.perf_counter()
         self.error: BaseException | None = None
 
-    def log(self, update: int, metrics: Mapping[str, float], *, last: bool = False) -> None:
-        """Logs the means since the last line, when one is due."""
+    def log(self, update: int, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
             self._recent[name].append(value)
-        if update % self._settings.log_every == 0 or last:
+        self._noted = update
+        if update % self._settings.log_every == 0:
+            self.flush()
+
+    def flush(self) -> None:
+        """Logs the means since the last line."""
+        if self._recent:
             now = time.perf_counter()
             means = {name: statistics.fmean(values) for name, values in self._recent.items()}
             means["seconds_per_update"] = (now - self._since) / len(self._recent["loss"])
-            self._guarded(lambda: self._log.write(update, means))
+            self._guarded(lambda: self._log.write(self._noted, means))
             self._recent.clear()
             self._since = now
 

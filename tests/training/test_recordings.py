@@ -126,6 +126,7 @@ def test_a_few_bodies_are_finetuned_on_the_hosts_cores_beside_a_gpu(slides, tmp_
     monkeypatch.setattr(loky, "cpu_count", lambda: 2)
     assert finetune(slides, tmp_path / "run", "--stop-after", "2") == 0
     assert "15 windows a batch on 2 cpu cores" in capsys.readouterr().err
+    assert json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])["update"] == 2
 
 
 @pytest.mark.parametrize(
