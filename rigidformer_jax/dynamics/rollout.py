@@ -91,8 +91,11 @@ def run_scenes(
     kinds = [(own.gravity, own.floor and own.floor._replace(height=0.0)) if own.is_exact else None for own in scenes]
     paths: dict[int, Path] = {}
     sizes = sizes_of(scenes, paired=model.network.shapes_type.paired)
-    device = solver_device(jax.tree.leaves(model), bodies=sizes.bodies.sum(), largest=sizes.bodies.max())
-    with device if model.network.limits.solver else nullcontext():
+    with (
+        solver_device(jax.tree.leaves(model), bodies=sizes.bodies.sum(), largest=sizes.bodies.max())
+        if model.network.limits.solver
+        else nullcontext()
+    ):
         for shard in _shards(sizes, kinds):
             found = _run(model, [scenes[index] for index in shard], frames, [drives[index] for index in shard], tune)
             paths |= {
