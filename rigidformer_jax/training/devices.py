@@ -184,6 +184,7 @@ class Cores(Devices):
     def __init__(self, trainer: Trainer, count: int) -> None:
         super().__init__(trainer, jax.devices("cpu")[:1])
         self.count, self.unit, self.local = count, "cpu core", list(range(count))
+        self._apply = jax.jit(self._applied)  # It is the same for every capacity.
 
     def shard(self, shards: Sequence[Tree]) -> Any:
         return jax.device_put(list(shards), self._replicated)
@@ -194,13 +195,11 @@ class Cores(Devices):
 
     def compile(self, lowered: jax.stages.Lowered) -> Program:
         gradients = _compiled(lowered, self._first, copies=self.count)
+        return lambda state, shards, stops: self._apply(state, map_on_cores(partial(gradients, state), shards), stops)
 
-        @jax.jit
-        def apply(state: TrainState, shares: list, stops: list[Array]) -> tuple[TrainState, Array]:
-            gradient, losses = jax.tree.map(lambda *x: jnp.stack(x).sum(axis=0), *shares)
-            return self._reporting(*self._trainer.apply(state, gradient, losses, state.weights), stops[0])
-
-        return lambda state, shards, stops: apply(state, map_on_cores(partial(gradients, state), shards), stops)
+    def _applied(self, state: TrainState, shares: list, stops: list[Array]) -> tuple[TrainState, Array]:
+        gradient, losses = jax.tree.map(lambda *x: jnp.stack(x).sum(axis=0), *shares)
+        return self._reporting(*self._trainer.apply(state, gradient, losses, state.weights), stops[0])
 
 
 def devices_for(trainer: Trainer, *, batch_size: int, bodies: float) -> Devices:
@@ -225,9 +224,7 @@ def _compiled(lowered: jax.stages.Lowered, device: jax.Device, *, copies: int) -
     program = lowered.compile(update_options())
     # On a CPU the system would kill the run without a word, so the need is checked beforehand.
     memory, available = program.memory_analysis(), _memory_limit(device)
-    if (
-        memory is not None
-        and (need := copies * (memory.argument_size_in_bytes + memory.temp_size_in_bytes)) > available
-    ):
+    need = 0 if memory is None else copies * (memory.argument_size_in_bytes + memory.temp_size_in_bytes)
+    if need > available:
         raise OutOfMemory(f"an update needs {need / 2**30:.1f} GiB, but a device has {available / 2**30:.1f} GiB")
     return program
